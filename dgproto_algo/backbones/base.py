@@ -1,0 +1,83 @@
+"""What every backbone offers to the algorithms."""
+
+from collections.abc import Callable
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from dgproto_algo.errors import unknown
+
+
+def pool(z: Tensor) -> Tensor:
+    """Average ``[N, D, H, W]`` to ``[N, D]``."""
+    return z.mean(dim=(2, 3))
+
+
+def live_batch_norms(model: nn.Module) -> list[_BatchNorm]:
+    """Return the batch-norm layers that, in the model's current mode, use the batch's statistics."""
+    return [layer for layer in model.modules() if isinstance(layer, _BatchNorm) and layer.training]
+
+
+class Backbone(nn.Module):
+    """A sequence of named stages from images ``[N, C, S, S]`` to a feature map ``[N, D, H, W]``.
+
+    Attributes:
+        widths: the channels that leave each stage.
+        origin: the network and its initial weights, in words.
+        mean, std: the normalisation that its weights expect of RGB images in [0, 1].
+        takes_dropout: whether ``resnet_dropout`` applies to its pooled features.
+    """
+
+    widths: tuple[int, ...]
+    origin: str
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    takes_dropout = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._kept_in_eval: list[nn.Module] = []
+
+    def stages(self) -> dict[str, list[nn.Module]]:
+        """Return each stage's layers, in order, starting with ``stem``."""
+        raise NotImplementedError
+
+    @property
+    def n_outputs(self) -> int:
+        return self.widths[-1]
+
+    def forward(
+        self, x: Tensor, after_stage: Callable[[int, Tensor], Tensor] | None = None
+    ) -> Tensor:
+        """Return the feature map. ``after_stage(i, output)`` may replace stage i's output."""
+        x = x.contiguous(memory_format=torch.channels_last)
+        for index, layers in enumerate(self.stages().values()):
+            for layer in layers:
+                x = layer(x)
+            if after_stage is not None:
+                x = after_stage(index, x)
+        return x
+
+    def freeze_statistics(self) -> None:
+        """Keep batch norm's running statistics, whatever the mode."""
+        self._kept_in_eval += [layer for layer in self.modules() if isinstance(layer, _BatchNorm)]
+        self.train(self.training)
+
+    def freeze_until(self, last: str) -> None:
+        """Stop training the stages up to and including ``last``, or ``all`` of them."""
+        stages = self.stages()
+        if last != "all" and last not in stages:
+            raise unknown("freeze_until stage", last, [*stages, "all"])
+        for name, layers in stages.items():
+            self._kept_in_eval += [layer.requires_grad_(False) for layer in layers]
+            if name == last:
+                break
+        self.train(self.training)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for layer in self._kept_in_eval:
+            layer.eval()
+        return self

@@ -1,0 +1,29 @@
+"""Four-layer networks for 28 px images, trained from scratch."""
+
+from torch import nn
+
+from dgproto_algo.backbones.base import Backbone
+
+# Each layer's (channels, kernel, stride). mnist_cnn has the shape of DomainBed's MNIST network,
+# so that figures compare; digits_cnn shrinks the image sooner and does an eleventh of the work.
+LAYOUTS = {
+    "mnist_cnn": ((64, 3, 1), (128, 3, 2), (128, 3, 1), (128, 3, 1)),
+    "digits_cnn": ((32, 5, 2), (64, 3, 2), (64, 3, 1), (128, 3, 1)),
+}
+
+
+class SmallCNN(Backbone):
+    takes_dropout = False
+
+    def __init__(self, name: str, channels: int) -> None:
+        super().__init__()
+        self.origin = f"{name}, random initial weights"
+        self.widths = tuple(width for width, _, _ in LAYOUTS[name])
+        self.blocks = nn.ModuleList()
+        for width, kernel, stride in LAYOUTS[name]:
+            convolution = nn.Conv2d(channels, width, kernel, stride, padding=kernel // 2)
+            self.blocks.append(nn.Sequential(convolution, nn.ReLU(True), nn.GroupNorm(8, width)))
+            channels = width
+
+    def stages(self) -> dict[str, list[nn.Module]]:
+        return {f"layer{i}" if i else "stem": [block] for i, block in enumerate(self.blocks)}

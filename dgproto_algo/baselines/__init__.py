@@ -1,0 +1,1 @@
+"""The methods that the paper compares with, one to a file."""

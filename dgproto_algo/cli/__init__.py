@@ -1,0 +1,1 @@
+"""The ``dgproto`` command, one file for each subcommand."""

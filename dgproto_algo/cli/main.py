@@ -1,0 +1,31 @@
+"""Parse the command line and hand over. Subcommands import their heavy parts only when they run."""
+
+import argparse
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from dgproto_algo import __version__
+from dgproto_algo.errors import exit_code_of
+
+COMMANDS = ("train",)
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a mistake in one line, without the page of usage."""
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message} (see {self.prog} --help)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = Parser(prog="dgproto", description="Domain generalization with noisy labels.")
+    parser.add_argument("--version", action="version", version=f"dgproto {__version__}")
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    commands = {name: import_module(f"dgproto_algo.cli.{name}") for name in COMMANDS}
+    for name, command in commands.items():
+        summary = (command.__doc__ or "").splitlines()[0]
+        command.add_arguments(subparsers.add_parser(name, help=summary, description=summary))
+    args = parser.parse_args(argv)
+    chosen = commands[vars(args).pop("command")]
+    return exit_code_of(lambda: chosen.run(args))

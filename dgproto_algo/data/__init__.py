@@ -1,0 +1,1 @@
+"""Datasets, their splits and labels, the image cache, and the batches made from them."""

@@ -1,0 +1,140 @@
+"""DomainBed's augmentation, on whole batches, with separate parameters for each image.
+
+Parameters are drawn on the host, from the distributions of torchvision's
+``RandomResizedCrop(scale=(0.7, 1))``, ``RandomHorizontalFlip``, ``ColorJitter(0.3, 0.3, 0.3, 0.3)``
+and ``RandomGrayscale``. They are applied on the device, in operations of fixed shape.
+
+Brightness, contrast, saturation and grey are each ``clamp(a·x + b·grey(x) + c·mean grey(x))``. So
+an image's jitter, in whichever order, is up to three such blends, a turn of the hue, and up to
+three more. Blends that an image does not need are the identity.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+CROP_AREA = (0.7, 1.0)
+CROP_ASPECT = (3 / 4, 4 / 3)
+CROP_TRIES = 10
+JITTER = 0.3
+GREY_CHANCE = 0.1
+BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
+
+_LUMA = np.array([0.299, 0.587, 0.114])
+_BLENDS = 7  # three before the hue, three after it, and grey
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Each image's parameters, in torchvision's terms.
+
+    Attributes:
+        boxes: ``[N, 4]``: left, top, width and height, as fractions of the image.
+        factors: ``[N, 4]``: brightness, contrast, saturation and hue.
+        order: ``[N, 4]``: the order in which those four apply.
+    """
+
+    boxes: NDArray[np.float64]
+    flip: NDArray[np.bool_]
+    factors: NDArray[np.float64]
+    order: NDArray[np.int64]
+    grey: NDArray[np.bool_]
+
+
+def draw(random: np.random.Generator, original_sizes: NDArray[np.int32]) -> Draws:
+    """Draw parameters for images whose files have the given ``(width, height)``."""
+    n = len(original_sizes)
+    return Draws(
+        boxes=_draw_boxes(random, original_sizes.astype(np.float64)),
+        flip=random.random(n) < 0.5,
+        factors=random.uniform(-JITTER, JITTER, (n, 4)) + np.array([1, 1, 1, 0]),
+        order=random.random((n, 4)).argsort(axis=1),
+        grey=random.random(n) < GREY_CHANCE,
+    )
+
+
+def _draw_boxes(random: np.random.Generator, sizes: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Take the first of ten boxes that fits, or else the largest central one of a valid aspect."""
+    n = len(sizes)
+    area = sizes.prod(axis=1, keepdims=True) * random.uniform(*CROP_AREA, (n, CROP_TRIES))
+    aspect = np.exp(random.uniform(*np.log(CROP_ASPECT), (n, CROP_TRIES)))
+    tries = np.rint(np.sqrt(np.stack([area * aspect, area / aspect], axis=2)))
+    fits = ((tries > 0) & (tries <= sizes[:, None])).all(axis=2)
+    found = fits.any(axis=1, keepdims=True)
+    central = np.minimum(sizes, np.rint(sizes[:, ::-1] * CROP_ASPECT[1]))
+    extent = np.where(found, tries[np.arange(n), fits.argmax(axis=1)], central)
+    room = sizes - extent
+    corner = np.floor(np.where(found, random.random((n, 2)) * (room + 1), room / 2))
+    return np.concatenate([corner / sizes, extent / sizes], axis=1)
+
+
+def pack(draws: Draws) -> NDArray[np.float32]:
+    """Return one row of numbers for each image, which is all that :func:`augment` needs."""
+    n, rows = len(draws.flip), np.arange(len(draws.flip))
+    corner, extent = draws.boxes[:, :2], draws.boxes[:, 2:]
+    scale = extent * np.stack([1 - 2 * draws.flip, np.ones(n)], axis=1)
+
+    own = np.ones((n, _BLENDS))  # a; the rest of the weight, 1 − a, goes to b or c
+    kind = np.full((n, _BLENDS), BRIGHTNESS)
+    after_hue = np.cumsum(draws.order == HUE, axis=1)
+    for position in range(4):
+        operation = draws.order[:, position]
+        chosen = operation != HUE
+        slot = position + 2 * after_hue[:, position]
+        own[rows[chosen], slot[chosen]] = draws.factors[rows, operation][chosen]
+        kind[rows[chosen], slot[chosen]] = operation[chosen]
+    own[:, -1], kind[:, -1] = ~draws.grey, SATURATION
+    to_grey, to_mean = (1 - own) * (kind == SATURATION), (1 - own) * (kind == CONTRAST)
+    matrices = own[..., None, None] * np.eye(3) + to_grey[..., None, None] * _LUMA
+    blends = np.concatenate([matrices, to_mean[..., None, None] * _LUMA], axis=2)
+    columns = [scale, 2 * corner + extent - 1, draws.factors[:, HUE:], blends.reshape(n, -1)]
+    return np.concatenate(columns, axis=1).astype(np.float32)
+
+
+def augment(images: Tensor, packed: Tensor) -> Tensor:
+    """Turn uint8 ``[N, S, S, 3]`` into augmented ``[N, 3, S, S]`` floats from 0 to 255."""
+    n, side = images.shape[:2]
+    scale, centre, hue, blends = packed.split([2, 2, 1, _BLENDS * 12], dim=1)
+    blends = blends.view(n, _BLENDS, 4, 3)
+    x = _crop(images, scale, centre).flatten(2)
+    for slot in range(_BLENDS):
+        if slot == 3:
+            x = _turn_hue(x, hue)
+        x = _blend(x, blends[:, slot])
+    return x.view(n, 3, side, side)
+
+
+def _crop(images: Tensor, scale: Tensor, centre: Tensor) -> Tensor:
+    side = images.shape[1]
+    ticks = torch.linspace(1 / side - 1, 1 - 1 / side, side, device=images.device)
+    xs, ys = (centre[:, :, None] + scale[:, :, None] * ticks).unbind(dim=1)
+    grid = torch.stack(torch.broadcast_tensors(xs[:, None, :], ys[:, :, None]), dim=3)
+    x = images.permute(0, 3, 1, 2).float()
+    return F.grid_sample(x, grid, padding_mode="border", align_corners=False)
+
+
+def _blend(x: Tensor, blend: Tensor) -> Tensor:
+    """Apply to ``[N, 3, P]`` a colour matrix (rows 0 to 2) and a weight on the mean (row 3)."""
+    offset = blend[:, 3:] @ x.mean(dim=2, keepdim=True)
+    return torch.baddbmm(offset, blend[:, :3], x).clamp_(0, 255)
+
+
+def _turn_hue(x: Tensor, turn: Tensor) -> Tensor:
+    """Add ``turn`` ``[N, 1]`` to the HSV hue of ``[N, 3, P]``, keeping saturation and value."""
+    red, green, blue = x.unbind(dim=1)
+    value = x.amax(dim=1)
+    chroma = value - x.amin(dim=1)
+    # The hue in sixths of a turn, times the chroma.
+    hue = torch.where(
+        value == red,
+        green - blue,
+        torch.where(value == green, blue - red + 2 * chroma, red - green + 4 * chroma),
+    )
+    hue = hue / chroma.clamp(min=1e-6) + 6 * turn
+    peaks = torch.arange(0, 6, 2, device=x.device)[:, None]  # of red, green and blue
+    distance = (hue[:, None] - peaks + 3).remainder_(6).sub_(3).abs_()
+    return torch.addcmul(value[:, None], chroma[:, None], distance.sub_(1).clamp_(0, 1), value=-1)

@@ -1,0 +1,59 @@
+"""The one form in which every dataset reaches the runner."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+
+
+class Pixels(Protocol):
+    """Images as uint8 ``[N, S, S, C]``: an array, a memory map, or files decoded on demand."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __getitem__(self, indices: Indices, /) -> Any: ...
+
+
+@dataclass(frozen=True)
+class DomainData:
+    """All images of a dataset, numbered domain after domain.
+
+    Attributes:
+        sizes: the number of images in each domain.
+        fingerprint: a digest of the contents and labels, the same wherever the data lies.
+        paths: each image's file, relative to ``--data_dir``; None for generated data.
+        original_sizes: each file's ``(width, height)``, in which random crops are drawn.
+        skipped: the unreadable files that were left out.
+        differences: how a benchmark differs from its official form, in words.
+    """
+
+    classes: list[str]
+    domains: list[str]
+    sizes: list[int]
+    labels: Indices
+    pixels: Pixels
+    fingerprint: str
+    paths: list[str] | None = None
+    original_sizes: NDArray[np.int32] | None = None
+    skipped: list[str] = field(default_factory=list)
+    differences: list[str] = field(default_factory=list)
+
+    @cached_property
+    def starts(self) -> list[int]:
+        """The number of each domain's first image."""
+        return np.cumsum([0, *self.sizes[:-1]]).tolist()
+
+    @property
+    def input_shape(self) -> tuple[int, int, int]:
+        _, height, width, channels = self.pixels.shape
+        return channels, height, width
+
+    @property
+    def from_files(self) -> bool:
+        """As in DomainBed, only images from files are augmented and normalised."""
+        return self.paths is not None

@@ -1,0 +1,105 @@
+"""Batches on the training device. A step's samples and augmentation follow from seed and step."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dgproto_algo.data import augment
+from dgproto_algo.data.dataset import DomainData, Indices
+from dgproto_algo.data.splits import Splits
+
+
+def normalise(x: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+    """Turn ``[N, C, S, S]`` from 0 to 255 into a network's input, in channels-last memory."""
+    x = x.to(torch.float32, memory_format=torch.channels_last, copy=True)
+    return x.sub_(mean * 255).div_(std * 255)
+
+
+class Images:
+    """A dataset's images as a network takes them, streamed from the cache batch by batch."""
+
+    def __init__(
+        self, data: DomainData, mean: Sequence[float], std: Sequence[float], device: torch.device
+    ) -> None:
+        self.data, self.device = data, device
+        self.mean, self.std = (list(mean), list(std)) if data.from_files else ([0.0], [1.0])
+        self._mean = torch.tensor(self.mean, device=device).view(-1, 1, 1)
+        self._std = torch.tensor(self.std, device=device).view(-1, 1, 1)
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        """Start a copy to the device. From pinned memory the host need not wait for it."""
+        tensor = torch.from_numpy(np.asarray(array))
+        if self.device.type == "cuda":
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor.to(self.device)
+
+    def raw(self, indices: Indices) -> Tensor:
+        return self.upload(self.data.pixels[indices])
+
+    def prepared(self, raw: Tensor, packed: Tensor | None = None) -> Tensor:
+        """Return the network's input for uint8 images, augmented if parameters are given."""
+        x = raw.permute(0, 3, 1, 2) if packed is None else augment.augment(raw, packed)
+        return normalise(x, self._mean, self._std)
+
+    def __getitem__(self, indices: Indices) -> Tensor:
+        return self.prepared(self.raw(indices))
+
+
+class Feed:
+    """Samples ``batch_size`` images from each source domain, with replacement."""
+
+    def __init__(
+        self, images: Images, splits: Splits, hparams: Mapping[str, Any], seed: int
+    ) -> None:
+        self.images, self.labels, self.seed = images, splits.labels, seed
+        self.batch_size: int = hparams["batch_size"]
+        self.augmented = hparams["data_augmentation"] and images.data.from_files
+        self.pools = [splits.parts[key] for key in splits.of_sources("in")]
+        self.target_pools = [splits.parts[key] for key in splits.of_held_out("uda")]
+        self.cumulative_chances = [
+            _balanced(self.labels[pool]) if hparams["class_balanced"] else None
+            for pool in self.pools
+        ]
+
+    def sample(self, random: np.random.Generator) -> Indices:
+        chosen = []
+        for pool, chances in zip(self.pools, self.cumulative_chances, strict=True):
+            if chances is None:
+                chosen.append(pool[random.integers(len(pool), size=self.batch_size)])
+            else:
+                chosen.append(pool[chances.searchsorted(random.random(self.batch_size), "right")])
+        return np.concatenate(chosen)
+
+    def fetch(self, step: int) -> list[Tensor]:
+        """Do the host's share of a step: return its labels, raw images and any augmentation."""
+        random = np.random.default_rng([self.seed, step])
+        indices = self.sample(random)
+        inputs = [self.images.upload(self.labels[indices]), self.images.raw(indices)]
+        if self.augmented:
+            assert self.images.data.original_sizes is not None
+            draws = augment.draw(random, self.images.data.original_sizes[indices])
+            inputs.append(self.images.upload(augment.pack(draws)))
+        return inputs
+
+    def assemble(self, inputs: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
+        """Do the device's share: return an ``(images, labels)`` pair for each source domain."""
+        x, y = self.images.prepared(*inputs[1:]), inputs[0]
+        return list(zip(x.split(self.batch_size), y.split(self.batch_size), strict=True))
+
+    def minibatches(self, step: int) -> list[tuple[Tensor, Tensor]]:
+        return self.assemble(self.fetch(step))
+
+    def unlabeled(self, step: int) -> list[Tensor]:
+        """Return a batch from each held-out domain's adaptation split."""
+        random = np.random.default_rng([self.seed, step, 1])
+        return [self.images[random.choice(pool, self.batch_size)] for pool in self.target_pools]
+
+
+def _balanced(labels: Indices) -> NDArray[np.float64]:
+    """Return the cumulative chances under which each class present is drawn equally often."""
+    cumulative = np.cumsum(1 / np.bincount(labels)[labels])
+    return cumulative / cumulative[-1]

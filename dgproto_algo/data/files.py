@@ -1,0 +1,90 @@
+"""Find the image files below a folder, past the litter that systems leave there."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dgproto_algo.errors import UserError
+
+# What torchvision's ImageFolder, and so DomainBed, takes for an image.
+BENCHMARK_SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp"}
+)
+# HEIC and camera raw files count even where they cannot be decoded: they are then reported.
+IMAGE_SUFFIXES = BENCHMARK_SUFFIXES | {
+    *(".jfif", ".jpe", ".mpo", ".gif", ".apng", ".avif", ".jp2", ".j2k", ".pbm", ".pnm", ".tga"),
+    *(".heic", ".heif", ".jxl", ".cr2", ".cr3", ".nef", ".arw", ".dng", ".raf", ".orf", ".rw2"),
+}
+_SIDECAR_SUFFIXES = frozenset(
+    {".txt", ".md", ".csv", ".json", ".xml", ".xmp", ".yaml", ".db", ".ini", ".aae", ".identifier"}
+)
+_LITTER = frozenset(
+    {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
+)
+
+
+@dataclass
+class Folder:
+    """A folder that has images somewhere below it. Paths are relative to the scan's base."""
+
+    name: str
+    path: str
+    images: list[str] = field(default_factory=list)
+    folders: list["Folder"] = field(default_factory=list)
+
+    def walk(self) -> list["Folder"]:
+        return [self, *(below for folder in self.folders for below in folder.walk())]
+
+    def all_images(self) -> list[str]:
+        """Return the images at any depth, in the order of torchvision's ``ImageFolder``."""
+        folders = sorted(self.walk(), key=lambda folder: folder.path)
+        return [image for folder in folders for image in folder.images]
+
+
+@dataclass
+class Scan:
+    """A walk below ``base``, and what it passed over that a user might have meant as data."""
+
+    base: Path
+    benchmark: bool = False
+    other_files: list[str] = field(default_factory=list)
+    empty_folders: list[str] = field(default_factory=list)
+
+    def folder(self, path: str = "", above: tuple[tuple[int, int], ...] = ()) -> Folder:
+        location = self.base / path
+        found = Folder(location.name, path)
+        try:
+            status = location.stat()
+            entries = sorted(os.scandir(location), key=lambda entry: entry.name)
+        except OSError as error:
+            raise UserError(f"cannot read the folder {location}: {error.strerror}") from error
+        identity = (status.st_dev, status.st_ino)
+        if identity in above:  # a link back to a folder that contains it
+            return found
+        for entry in entries:
+            if entry.name.startswith(".") or entry.name in _LITTER:
+                continue
+            relative = f"{path}/{entry.name}" if path else entry.name
+            suffix = entry.name[entry.name.rfind(".") :].lower() if "." in entry.name else ""
+            if entry.is_dir():
+                below = self.folder(relative, (*above, identity))
+                if below.images or below.folders:
+                    found.folders.append(below)
+                else:
+                    self.empty_folders.append(relative)
+            elif self._is_image(entry.path, suffix):
+                found.images.append(relative)
+            elif entry.is_symlink() and not Path(entry.path).exists() and not suffix:
+                raise UserError(f"{entry.path} is a link to something that does not exist")
+            elif suffix not in _SIDECAR_SUFFIXES:
+                self.other_files.append(relative)
+        return found
+
+    def _is_image(self, path: str, suffix: str) -> bool:
+        if self.benchmark:
+            return suffix in BENCHMARK_SUFFIXES
+        if suffix in IMAGE_SUFFIXES or suffix in _SIDECAR_SUFFIXES:
+            return suffix in IMAGE_SUFFIXES
+        from dgproto_algo.data.decode import looks_like_image
+
+        return looks_like_image(Path(path))

@@ -1,0 +1,89 @@
+"""Datasets built in memory from the trial seed: rotated and coloured digits, and debug noise."""
+
+import hashlib
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from dgproto_algo.catalog import DATASETS
+from dgproto_algo.data.dataset import DomainData, Indices
+from dgproto_algo.errors import UserError
+from dgproto_algo.hparams import seed_hash
+
+Images = NDArray[np.uint8]
+Domain = tuple[Images, Indices]
+
+_DEBUG_IMAGES = 16
+_COLOUR_FLIPS = (0.1, 0.2, 0.9)
+_LABEL_FLIP = 0.25
+
+
+def generate(name: str, data_dir: str | None, trial_seed: int) -> DomainData:
+    info = DATASETS[name]
+    random = np.random.RandomState(seed_hash(trial_seed, name))
+    # The fingerprint names the source and not the trial's draw, so that trials share a table cell.
+    digest = hashlib.sha256(name.encode())
+    if name.startswith("Debug"):
+        domains = [_debug(random, int(name.removeprefix("Debug"))) for _ in info.domains]
+    else:
+        images, labels = _digits() if name == "RotatedDigits" else _mnist(name, data_dir)
+        digest.update(labels.astype("<i8").tobytes())
+        order, count = random.permutation(len(labels)), len(info.domains)
+        shares = [(images[order[i::count]], labels[order[i::count]]) for i in range(count)]
+        if name == "ColoredMNIST":
+            domains = [_coloured(random, *s, p) for s, p in zip(shares, _COLOUR_FLIPS, strict=True)]
+        else:
+            domains = [_rotated(*s, int(a)) for s, a in zip(shares, info.domains, strict=True)]
+    return DomainData(
+        classes=[str(label) for label in range(info.num_classes or 0)],
+        domains=list(info.domains),
+        sizes=[len(labels) for _, labels in domains],
+        labels=np.concatenate([labels for _, labels in domains]).astype(np.int64),
+        pixels=np.concatenate([images for images, _ in domains]),
+        fingerprint=digest.hexdigest()[:16],
+    )
+
+
+def _digits() -> Domain:
+    """Return scikit-learn's 8 px digits at MNIST's scale: 20 px on a 28 px ground."""
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    small = np.rint(digits.images * (255 / 16)).astype(np.uint8)
+    large = [Image.fromarray(image).resize((20, 20), Image.Resampling.BILINEAR) for image in small]
+    return np.pad(np.stack(large), ((0, 0), (4, 4), (4, 4))), digits.target
+
+
+def _mnist(name: str, data_dir: str | None) -> Domain:
+    from torchvision.datasets import MNIST
+
+    if data_dir is None:
+        raise UserError(f"{name} needs --data_dir, where MNIST lies or will be downloaded")
+    root = Path(data_dir).expanduser()
+    try:
+        parts = [MNIST(root, train=train, download=True) for train in (True, False)]
+    except (RuntimeError, OSError) as error:
+        raise UserError(
+            f"cannot download MNIST; put its four unpacked idx files in {root / 'MNIST' / 'raw'}"
+        ) from error
+    return np.concatenate([p.data for p in parts]), np.concatenate([p.targets for p in parts])
+
+
+def _rotated(images: Images, labels: Indices, degrees: int) -> Domain:
+    turned = [Image.fromarray(image).rotate(degrees, Image.Resampling.BILINEAR) for image in images]
+    return np.stack(turned)[..., None], labels
+
+
+def _coloured(random: np.random.RandomState, images: Images, digits: Indices, p: float) -> Domain:
+    """Label the digits below 5, flip a quarter, and colour by the label but for a share ``p``."""
+    labels = (digits < 5) ^ (random.rand(len(digits)) < _LABEL_FLIP)
+    colours = labels ^ (random.rand(len(digits)) < p)
+    lit = np.stack([~colours, colours], axis=1)
+    return images[..., None] * lit[:, None, None], labels.astype(np.int64)
+
+
+def _debug(random: np.random.RandomState, side: int) -> Domain:
+    images = random.randint(0, 256, (_DEBUG_IMAGES, side, side, 3), dtype=np.uint8)
+    return images, random.randint(0, 2, _DEBUG_IMAGES, dtype=np.int64)

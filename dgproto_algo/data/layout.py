@@ -1,0 +1,174 @@
+"""Read a tree of folders as domains and classes, matching names across its spellings."""
+
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from dgproto_algo.catalog import DATASETS, DatasetInfo
+from dgproto_algo.data.files import Folder, Scan
+from dgproto_algo.errors import UserError, some, warn
+
+_SPLIT_NAMES = frozenset(
+    {"train", "training", "val", "valid", "validation", "crossval", "test", "testing", "full"}
+)
+# Another common copy of VLCS, whose names would sort into other indices.
+_DOMAIN_ALIASES = {"caltech": "caltech101", "sun": "sun09", "pascal": "voc2007", "voc": "voc2007"}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A dataset's files in DomainBed's order: by domain, class and path, relative to ``base``."""
+
+    base: Path
+    root: Path
+    domains: list[str]
+    classes: list[str]
+    paths: list[str]
+    envs: list[int]
+    labels: list[int]
+
+
+def name_key(name: str) -> str:
+    """Return what is left of a name without its case, Unicode form and style of spaces."""
+    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
+
+
+def dataset_root(dataset: str, data_dir: str | None) -> tuple[Path, str]:
+    """Return ``data_dir`` and the dataset's folder within it, or say what is missing."""
+    folder = DATASETS[dataset].folder or "."
+    if data_dir is None:
+        raise UserError(f"{dataset} needs --data_dir")
+    base = Path(data_dir).expanduser()
+    if not base.is_dir():
+        raise UserError(f"--data_dir {base} is not a folder")
+    if not (base / folder).is_dir():
+        hint = f"; pass --data_dir {base.resolve().parent}" if base.resolve().name == folder else ""
+        raise UserError(f"{dataset} should be in {base / folder}, which does not exist{hint}")
+    return base, "" if folder == "." else folder
+
+
+def read_layout(dataset: str, data_dir: str | None) -> Layout:
+    base, folder = dataset_root(dataset, data_dir)
+    scan = Scan(base, benchmark=dataset != "Folders")
+    domains = _domains(scan.folder(folder), base / folder)
+    if scan.benchmark:
+        domains = _in_official_order(domains, DATASETS[dataset])
+    if scan.other_files:
+        warn(f"ignoring files that are not images: {some(scan.other_files)}")
+    if scan.empty_folders:
+        warn(f"ignoring folders without images: {some(scan.empty_folders)}")
+
+    spelling = _spellings([[folder.name for folder in folders] for folders in domains.values()])
+    classes = sorted(set(spelling.values()))
+    if len(classes) < 2:
+        raise UserError(f"{base / folder} has only the class {classes[0]}; it takes at least 2")
+    paths: list[str] = []
+    envs: list[int] = []
+    labels: list[int] = []
+    for env, (domain, folders) in enumerate(domains.items()):
+        by_class = defaultdict(list)
+        for class_folder in folders:
+            by_class[spelling[class_folder.name]] += class_folder.all_images()
+        if missing := [name for name in classes if name not in by_class]:
+            warn(f"domain {domain} has no images of {some(missing)}")
+        for label, name in enumerate(classes):
+            paths += by_class[name]
+            envs += [env] * len(by_class[name])
+            labels += [label] * len(by_class[name])
+    return Layout(base, base / folder, list(domains), classes, paths, envs, labels)
+
+
+def _domains(root: Folder, location: Path) -> dict[str, list[Folder]]:
+    """Return each domain's class folders."""
+    while len(root.folders) == 1 and _depth(root) > 2 and not _is_split(root.folders[0].folders):
+        root = root.folders[0]  # a wrapper, such as an archive's own folder
+        warn(f"taking the folders in {root.path} as the domains")
+    if _depth(root) < 2:
+        found = "images" if _depth(root) < 0 else "domain level"
+        raise UserError(f"{location} has no {found}; arrange it as <domain>/<class>/<image>")
+    tops = _merge_splits(root) if _depth(root) > 2 else root.folders
+    # A single folder within a domain, such as images/, is a wrapper unless it is a class elsewhere.
+    known = {name_key(c.name) for top in tops if len(top.folders) > 1 for c in top.folders}
+    loose = list(root.images)
+    domains: dict[str, list[Folder]] = defaultdict(list)
+    names = _spellings([[top.name] for top in tops] if tops is not root.folders else [])
+    for top in tops:
+        level = top
+        while len(level.folders) == 1 and _depth(level) > 1:
+            if name_key(level.folders[0].name) in known or level.folders[0].images:
+                break
+            loose += level.images
+            level = level.folders[0]
+        loose += level.images
+        if level.folders:
+            domains[names.get(top.name, _composed(top.name))] += _merge_splits(level)
+    if loose:
+        warn(f"ignoring images outside a <domain>/<class> folder: {some(loose)}")
+    return dict(sorted(domains.items()))
+
+
+def _depth(folder: Folder) -> int:
+    """Return how many levels below ``folder`` most of its images lie; -1 if it has none."""
+    counts: Counter[int] = Counter()
+    level, depth = [folder], 0
+    while level:
+        counts[depth] = sum(len(member.images) for member in level)
+        level, depth = [below for member in level for below in member.folders], depth + 1
+    return counts.most_common(1)[0][0] if counts.total() else -1
+
+
+def _is_split(folders: list[Folder]) -> bool:
+    return bool(folders) and all(name_key(f.name) in _SPLIT_NAMES and f.folders for f in folders)
+
+
+def _merge_splits(parent: Folder) -> list[Folder]:
+    """Return the folders in ``parent``, looking through a level of train, val and test."""
+    if not _is_split(parent.folders):
+        return parent.folders
+    splits = parent.folders
+    if any(name_key(split.name) == "full" for split in splits):  # it repeats these two
+        splits = [split for split in splits if name_key(split.name) not in ("train", "crossval")]
+    warn(f"pooling {some(split.path for split in splits)}; the run makes its own splits")
+    if loose := [image for split in splits for image in split.images]:
+        warn(f"ignoring images outside a <domain>/<class> folder: {some(loose)}")
+    return [folder for split in splits for folder in split.folders]
+
+
+def _composed(name: str) -> str:
+    """Return one Unicode form of a name, as text even if the file system's bytes were not."""
+    return unicodedata.normalize("NFC", name.encode(errors="backslashreplace").decode())
+
+
+def _spellings(groups: list[list[str]]) -> dict[str, str]:
+    """Map each name to its commonest spelling. Two spellings within one group stay two names."""
+    variants: dict[str, Counter[str]] = defaultdict(Counter)
+    distinct = set()
+    for names in groups:
+        composed = sorted({_composed(name) for name in names})
+        for name in composed:
+            variants[name_key(name)][name] += 1
+        distinct |= {key for key, n in Counter(map(name_key, composed)).items() if n > 1}
+    for key, counts in variants.items():
+        if len(counts) > 1:
+            verdict = "as different names" if key in distinct else "as one name"
+            warn(f"taking {some(map(repr, counts))} {verdict}")
+    spelling = {}
+    for name in (name for names in groups for name in names):
+        key = name_key(_composed(name))
+        spelling[name] = _composed(name) if key in distinct else variants[key].most_common(1)[0][0]
+    return spelling
+
+
+def _in_official_order(
+    domains: dict[str, list[Folder]], info: DatasetInfo
+) -> dict[str, list[Folder]]:
+    """Give a benchmark's domains their official names and indices, whatever their spelling."""
+    by_key = {_DOMAIN_ALIASES.get(name_key(name), name_key(name)): name for name in domains}
+    official = {name: by_key.get(name_key(name)) for name in info.domains}
+    if None in official.values():
+        return domains
+    if strays := [name for name in domains if name not in official.values()]:
+        warn(f"ignoring folders that are not domains of the benchmark: {some(strays)}")
+    return {name: domains[str(folder)] for name, folder in official.items()}

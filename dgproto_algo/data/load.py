@@ -1,0 +1,81 @@
+"""Load any dataset by name."""
+
+from pathlib import Path
+
+import numpy as np
+
+from dgproto_algo.catalog import dataset_info, differences_from_official
+from dgproto_algo.data.cache import Survey, cached_pixels, uncached_pixels
+from dgproto_algo.data.dataset import DomainData, Pixels
+from dgproto_algo.data.generated import generate
+from dgproto_algo.data.layout import Layout, read_layout
+from dgproto_algo.errors import UserError, some, warn
+
+_MOST_LISTED = 100
+
+
+def reads_as_seen(dataset: str) -> bool:
+    """Users' folders are read as a viewer shows them; benchmarks as DomainBed reads them."""
+    return dataset == "Folders"
+
+
+def load_dataset(
+    dataset: str,
+    data_dir: str | None,
+    image_size: int,
+    trial_seed: int,
+    cache: Path | None,
+    skip_unreadable: bool = False,
+) -> DomainData:
+    """Return the dataset. With ``cache`` None, its files are decoded whenever they are needed."""
+    if dataset_info(dataset).folder is None:
+        return generate(dataset, data_dir, trial_seed)
+    layout = read_layout(dataset, data_dir)
+    return load_layout(dataset, layout, image_size, cache, skip_unreadable)
+
+
+def load_layout(
+    dataset: str, layout: Layout, image_size: int, cache: Path | None, skip_unreadable: bool
+) -> DomainData:
+    if cache is None:
+        pixels, survey = uncached_pixels(layout, image_size, reads_as_seen(dataset))
+    else:
+        pixels, survey = cached_pixels(layout, image_size, reads_as_seen(dataset), cache)
+    if survey.unreadable and not skip_unreadable:
+        raise UserError(
+            f"cannot read {len(survey.unreadable)} of the images in {layout.base}; mend or remove "
+            f"them, or pass --skip_unreadable:{list_faults(survey.unreadable)}"
+        )
+    if survey.unreadable:
+        warn(f"skipping {len(survey.unreadable)} unreadable files:{list_faults(survey.unreadable)}")
+    if survey.truncated:
+        warn(f"reading what there is of truncated files: {some(survey.truncated)}")
+    data = _assemble(dataset, layout, pixels, survey)
+    if 0 in data.sizes:
+        raise UserError(f"domain {data.domains[data.sizes.index(0)]} has no readable image")
+    if data.differences:
+        warn(f"this is not the complete {dataset}: {'; '.join(data.differences)}")
+    return data
+
+
+def list_faults(faults: dict[str, str]) -> str:
+    lines = [f"\n  {path}: {fault}" for path, fault in faults.items()]
+    more = f"\n  and {len(lines) - _MOST_LISTED} more" if len(lines) > _MOST_LISTED else ""
+    return "".join(lines[:_MOST_LISTED]) + more
+
+
+def _assemble(dataset: str, layout: Layout, pixels: Pixels, survey: Survey) -> DomainData:
+    kept = np.array([path not in survey.unreadable for path in layout.paths])
+    sizes = np.bincount(np.array(layout.envs)[kept], minlength=len(layout.domains)).tolist()
+    return DomainData(
+        classes=layout.classes,
+        domains=layout.domains,
+        sizes=sizes,
+        labels=np.array(layout.labels, dtype=np.int64)[kept],
+        pixels=pixels,
+        fingerprint=survey.fingerprint,
+        paths=[path for path in layout.paths if path not in survey.unreadable],
+        original_sizes=np.array(survey.sizes, dtype=np.int32).reshape(-1, 2),
+        skipped=list(survey.unreadable),
+        differences=differences_from_official(dataset, layout.domains, len(layout.classes), sizes),
+    )

@@ -1,0 +1,108 @@
+"""DomainBed's splits, the in-domain test, and the label noise on them."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dgproto_algo.data.dataset import DomainData, Indices
+from dgproto_algo.errors import UserError, warn
+from dgproto_algo.hparams import seed_hash
+from noise_protocols import corrupt_labels
+
+
+def split(indices: Indices, count: int, seed: int) -> tuple[Indices, Indices]:
+    """Shuffle ``indices`` as DomainBed does, and cut after the first ``count``."""
+    shuffled = indices[np.random.RandomState(seed).permutation(len(indices))]
+    return shuffled[:count], shuffled[count:]
+
+
+def split_domain(
+    size: int, seed: int, held_out: bool, holdout_fraction: float, uda_fraction: float = 0
+) -> dict[str, Indices]:
+    """Return a source's ``in``, ``val`` and ``id``, or a held-out ``in``, ``out`` and ``uda``."""
+    out, in_ = split(np.arange(size), int(size * holdout_fraction), seed)
+    if held_out:
+        uda, in_ = split(in_, int(len(in_) * uda_fraction), seed)
+        return {"in": in_, "out": out, "uda": uda}
+    val, id_test = split(out, len(out) // 2, seed)
+    return {"in": in_, "val": val, "id": id_test}
+
+
+def noise_seed(split_seed: int, part: str) -> int:
+    """Derive the noise's seed from the split's, which is all that DomainBed's loop shows of it."""
+    return seed_hash(split_seed, "noise", part)
+
+
+@dataclass(frozen=True)
+class Splits:
+    """Who sees which images, with which labels.
+
+    Attributes:
+        parts: image numbers by ``(domain, part)``. Empty parts are left out.
+        labels: every image's label as the run sees it, noise included.
+    """
+
+    sources: list[int]
+    held_out: list[int]
+    parts: dict[tuple[int, str], Indices]
+    labels: Indices
+
+    def of_sources(self, part: str) -> list[tuple[int, str]]:
+        return [(env, part) for env in self.sources if (env, part) in self.parts]
+
+    def of_held_out(self, part: str) -> list[tuple[int, str]]:
+        return [(env, part) for env in self.held_out if (env, part) in self.parts]
+
+
+def make_splits(
+    data: DomainData,
+    held_out: Collection[int],
+    trial_seed: int,
+    hparams: Mapping[str, Any],
+    holdout_fraction: float = 0.2,
+    uda_fraction: float = 0,
+) -> Splits:
+    parts, labels = {}, data.labels.copy()
+    noisy_parts = ("in", "val") if hparams["noisy_val"] else ("in",)
+    protocol = len(data.classes), hparams["noise_type"], hparams["noise_rate"]
+    for env, (start, size) in enumerate(zip(data.starts, data.sizes, strict=True)):
+        seed = seed_hash(trial_seed, env)
+        pieces = split_domain(size, seed, env in held_out, holdout_fraction, uda_fraction)
+        for part, local in pieces.items():
+            if len(local):
+                parts[env, part] = indices = local + start
+                if env not in held_out and part in noisy_parts:
+                    noise = noise_seed(seed, part)
+                    labels[indices] = corrupt_labels(labels[indices], *protocol, noise)
+    sources = [env for env in range(len(data.domains)) if env not in held_out]
+    return Splits(sources, sorted(held_out), parts, labels)
+
+
+def check_splits(splits: Splits, data: DomainData) -> None:
+    """Refuse splits that leave nothing to select on, and name the domains too small to count."""
+    if not splits.of_sources("val"):
+        raise UserError(
+            "no source domain has a validation image; add images or raise --holdout_fraction"
+        )
+    for env in splits.sources:
+        for part, use in (("val", "validation"), ("id", "ID accuracy")):
+            if (env, part) not in splits.parts:
+                warn(f"{data.domains[env]} has too few images ({data.sizes[env]}) for {use}")
+
+
+def changed_labels(splits: Splits, data: DomainData) -> list[Sequence[object]]:
+    """Return a row of ``noise.csv`` for each label that the noise changed."""
+    changed = np.flatnonzero(splits.labels != data.labels)
+    envs = np.searchsorted(data.starts, changed, side="right") - 1
+    return [
+        (
+            data.domains[env],
+            image - data.starts[env],
+            data.paths[image] if data.paths else "",
+            data.classes[data.labels[image]],
+            data.classes[splits.labels[image]],
+        )
+        for env, image in zip(envs.tolist(), changed.tolist(), strict=True)
+    ]

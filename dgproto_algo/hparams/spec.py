@@ -1,0 +1,152 @@
+"""The vocabulary in which hyper-parameters are declared."""
+
+import enum
+import hashlib
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from dgproto_algo.errors import UserError
+
+Hparams = dict[str, Any]
+
+
+def seed_hash(*args: object) -> int:
+    """Return DomainBed's seed for ``args``. Pass plain Python values: it hashes their ``repr``."""
+    digest = hashlib.md5(repr(args).encode(), usedforsecurity=False).digest()
+    return int.from_bytes(digest, "big") % 2**31
+
+
+class Scope(enum.Enum):
+    """What a key does inside DomainBed's own loop."""
+
+    DOMAINBED = "its own key"
+    ALGORITHM = "our algorithms only"
+    NOISE = "every algorithm"
+    RUNNER = "refused"
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The valid values, in words, and a function that returns one in plain form or raises."""
+
+    text: str
+    clean: Callable[[Any], Any]
+
+    def check(self, name: str, value: Any) -> Any:
+        if getattr(value, "shape", None) == ():  # a NumPy scalar
+            value = value.item()
+        try:
+            return self.clean(value)
+        except (ValueError, OverflowError):
+            shown = json.dumps(value, default=repr, ensure_ascii=False)
+            raise UserError(f"{name} must be {self.text}, got {shown}") from None
+
+
+def _rule(text: str, valid: Callable[[Any], bool], plain: Callable[[Any], Any]) -> Rule:
+    def clean(value: Any) -> Any:
+        if not valid(value):
+            raise ValueError
+        return plain(value)
+
+    return Rule(text, clean)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def number(text: str, within: Callable[[float], bool]) -> Rule:
+    return _rule(f"a number {text}", lambda value: _is_number(value) and within(value), float)
+
+
+def integer(least: int, most: float = math.inf) -> Rule:
+    return _rule(
+        f"an integer of at least {least}"
+        if most == math.inf
+        else f"an integer from {least} to {most}",
+        lambda value: _is_number(value) and value == int(value) and least <= value <= most,
+        int,
+    )
+
+
+def one_of(*choices: str) -> Rule:
+    return _rule(f"one of {', '.join(map(json.dumps, choices))}", lambda v: v in choices, str)
+
+
+def optional(rule: Rule) -> Rule:
+    return Rule(f"{rule.text} or null", lambda value: None if value is None else rule.clean(value))
+
+
+FLAG = _rule("true or false", lambda value: isinstance(value, bool), bool)
+TEXT = _rule("a non-empty string", lambda value: isinstance(value, str) and value != "", str)
+POSITIVE = number("above 0", lambda value: value > 0)
+NON_NEGATIVE = number("of at least 0", lambda value: value >= 0)
+FRACTION = number("from 0 to 1", lambda value: 0 <= value <= 1)
+BELOW_ONE = number("from 0 to below 1", lambda value: 0 <= value < 1)
+
+
+@dataclass(frozen=True)
+class Search:
+    """A random-search range, in words, and its draw from a ``numpy.random.RandomState``."""
+
+    text: str
+    draw: Callable[[Any], Any]
+
+
+def uniform(low: float, high: float) -> Search:
+    return Search(f"U({low}, {high})", lambda random: random.uniform(low, high))
+
+
+def power_of_ten(low: float, high: float) -> Search:
+    return Search(f"10^U({low}, {high})", lambda random: 10 ** random.uniform(low, high))
+
+
+def power_of_two(low: float, high: float) -> Search:
+    return Search(f"int(2^U({low}, {high}))", lambda random: int(2 ** random.uniform(low, high)))
+
+
+def choice(*values: float) -> Search:
+    return Search(" or ".join(map(str, values)), lambda random: random.choice(values).item())
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Another default and search range for the named datasets or algorithms."""
+
+    names: tuple[str, ...]
+    default: Any
+    search: Search | None = None
+
+
+@dataclass(frozen=True)
+class Hparam:
+    """One hyper-parameter. It belongs to ``algorithm``, or to all of them if that is None."""
+
+    name: str
+    default: Any
+    rule: Rule
+    help: str
+    search: Search | None = None
+    variants: tuple[Variant, ...] = ()
+    scope: Scope = Scope.ALGORITHM
+    algorithm: str | None = None
+
+    def variant(self, algorithm: str, dataset: str) -> Variant:
+        """Return the first variant that applies, or else the general setting."""
+        for variant in self.variants:
+            if dataset in variant.names or algorithm in variant.names:
+                return variant
+        return Variant((), self.default, self.search)
+
+    def draw(self, algorithm: str, dataset: str, seed: int) -> Any:
+        """Draw from a stream seeded by the name, so that no other key affects this one."""
+        import numpy as np
+
+        variant = self.variant(algorithm, dataset)
+        if variant.search is None:
+            return variant.default
+        return variant.search.draw(np.random.RandomState(seed_hash(int(seed), self.name)))

@@ -1,0 +1,49 @@
+"""What this machine offers: cores, memory, disk, and a place for caches."""
+
+import ctypes
+import os
+import platform
+import shutil
+from pathlib import Path
+
+
+def usable_cores() -> int:
+    """Return the cores this process may use: its affinity, within ``OMP_NUM_THREADS``."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    return min(cores, int(limit)) if limit.isdecimal() and int(limit) else cores
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large freed blocks, for the rest of the process, rather than unmap them.
+
+    Otherwise every activation on the CPU is mapped afresh at every step, and the kernel zeroes it
+    page by page.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, 2**31 - 1)
+
+
+def cache_home(override: str | None = None) -> Path:
+    if chosen := override or os.environ.get("DGPROTO_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dgproto"
+
+
+def free_bytes(path: Path) -> int:
+    """Return the free space where ``path`` is, or would be made."""
+    path = path.absolute()
+    return shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free
+
+
+def bytes_text(count: float) -> str:
+    unit, size = next(
+        (unit, size)
+        for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
+        if count >= size or unit == "kB"
+    )
+    return f"{count / size:.1f} {unit}"

@@ -1,0 +1,1 @@
+"""Everything that touches DomainBed: the import hook, registration, and the stand-in."""

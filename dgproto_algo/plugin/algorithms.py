@@ -1,0 +1,76 @@
+"""Our algorithms as subclasses of a checkout's ``Algorithm``, on the backbones that it uses."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from dgproto_algo.catalog import ALGORITHMS
+from dgproto_algo.errors import UserError, warn
+from dgproto_algo.hparams import Hparams
+from dgproto_algo.hparams.resolve import domainbed_backbone
+from dgproto_algo.plugin import script
+
+
+def extend(module: ModuleType) -> None:
+    """Add the names it lacks. ``ALGORITHMS`` is its sweep's default, so that stays as it is."""
+    from dgproto_algo.algorithm import algorithm_class
+
+    for name in ALGORITHMS:
+        if name not in vars(module):
+            setattr(module, name, _derive(algorithm_class(name), module))
+
+
+def is_ours(name: str) -> bool:
+    """Say whether the checkout's algorithm of that name is one that we added."""
+    if name not in ALGORITHMS:
+        return False
+    module = sys.modules.get("domainbed.algorithms") or import_module("domainbed.algorithms")
+    return getattr(getattr(module, name, None), "added_by_dgproto", False)
+
+
+def _derive(ours: Any, module: ModuleType) -> type:
+    def __init__(
+        self: Any, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Hparams
+    ) -> None:
+        ours.__init__(self, input_shape, num_classes, num_domains, _follow(input_shape, hparams))
+        if script.running("train"):
+            print(f"Backbone: {self.featurizer.origin}")
+
+    members = {"__init__": __init__, "__module__": module.__name__, "__doc__": ours.__doc__}
+    return type(ours.name, (ours, module.Algorithm), members | {"added_by_dgproto": True})
+
+
+def _follow(input_shape: Sequence[int], hparams: Hparams) -> Hparams:
+    """Return ``hparams`` for the network and the weights that DomainBed's own algorithms get."""
+    followed = {**hparams, "resnet18": False, "resnet50_augmix": False}
+    if "backbone" in hparams:
+        return followed
+    if hparams.get("vit"):
+        raise UserError("our algorithms do not take DomainBed's vit key; name a backbone instead")
+    followed["backbone"] = name = domainbed_backbone(input_shape[-1], hparams)
+    if name.endswith("ram_in1k") and hparams.get("resnet18"):
+        warn('as in DomainBed, resnet18 gives a ResNet-50 unless you add "resnet50_augmix": false')
+    if name.endswith("tv_in1k") and hparams.get("pretrained", True) and not hparams.get("weights"):
+        followed["weights"] = str(_torchvision_file(name.partition(".")[0]))
+    return followed
+
+
+def _torchvision_file(architecture: str) -> Path:
+    """Return the file from which DomainBed loads torchvision's weights, fetching it if need be."""
+    import torch
+    from torchvision.models import get_model_weights
+
+    weights = get_model_weights(architecture)["IMAGENET1K_V1"]
+    path = Path(torch.hub.get_dir(), "checkpoints", weights.url.rpartition("/")[2])
+    if not path.exists():
+        try:
+            weights.get_state_dict(check_hash=True)
+        except (OSError, RuntimeError) as error:
+            raise UserError(
+                f"cannot download {weights.url}; save it as {path}, or give a local file with "
+                """--hparams '{"weights": "/path/to/file"}'"""
+            ) from error
+    return path

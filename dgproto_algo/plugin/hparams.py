@@ -1,0 +1,99 @@
+"""Our hyper-parameters in a checkout's registry, and the check of ``--hparams`` in its loop."""
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+from dgproto_algo import __version__
+from dgproto_algo.catalog import ALGORITHMS, DATASETS
+from dgproto_algo.data.layout import dataset_root
+from dgproto_algo.errors import UserError, nearest, unknown, warn
+from dgproto_algo.hparams import HPARAMS, Hparams, Scope, parse_overrides
+from dgproto_algo.hparams.resolve import check_overrides, declared_for
+from dgproto_algo.plugin import script
+from dgproto_algo.plugin.algorithms import is_ours
+from dgproto_algo.training.config import held_out_indices
+
+OUR_KEYS = [name for name, hparam in HPARAMS.items() if hparam.scope != Scope.DOMAINBED]
+
+
+def extend(registry: ModuleType) -> None:
+    original = registry._hparams
+
+    def _hparams(algorithm: str, dataset: str, random_seed: int) -> dict[str, tuple[Any, Any]]:
+        # The registry knows its small-image datasets by name.
+        like = "RotatedMNIST" if dataset == "RotatedDigits" else dataset
+        pairs = original(algorithm, like, random_seed)
+        if is_ours(algorithm):
+            pairs = {name: (default, plain(drawn)) for name, (default, drawn) in pairs.items()}
+            for hparam in declared_for(algorithm):
+                if hparam.algorithm:
+                    default = hparam.variant(algorithm, dataset).default
+                    pairs[hparam.name] = default, hparam.draw(algorithm, dataset, random_seed)
+        if args := script.train_args():
+            _check_run(args, pairs)
+        return pairs
+
+    vars(registry)["_hparams"] = _hparams
+
+
+def plain(value: Any) -> Any:
+    """Turn a NumPy scalar into a Python value, which JSON and ``weights_only`` loading accept."""
+    return value.item() if hasattr(value, "item") else value
+
+
+def check_in_domainbed(algorithm: str, overrides: Hparams, registered: Mapping[str, Any]) -> None:
+    """Refuse what is misspelt or invalid, and what DomainBed's loop would silently ignore."""
+    # One --hparams serves a whole sweep, so another algorithm's own keys may be among them.
+    check_overrides(algorithm, overrides, [*registered, *HPARAMS])
+    for name, value in overrides.items():
+        hparam = HPARAMS.get(name)
+        if hparam is None or name in registered or value == hparam.default:
+            continue
+        for_ours_only = hparam.scope == Scope.ALGORITHM and not hparam.algorithm
+        if hparam.scope == Scope.RUNNER or (for_ours_only and not is_ours(algorithm)):
+            raise UserError(
+                f"DomainBed's loop cannot honour {name} for {algorithm}; "
+                "run `dgproto train` with the same flags"
+            )
+        if hparam.algorithm:
+            warn(f"{name} belongs to {hparam.algorithm} and has no effect on {algorithm}")
+
+
+def _check_run(args: argparse.Namespace, registered: Mapping[str, Any]) -> None:
+    """Check a run that uses any of our names or keys. Any other is left exactly as it was."""
+    overrides: Hparams = {}
+    with contextlib.suppress(UserError):
+        overrides = parse_overrides(args.hparams)
+    strangers = [name for name in overrides if name not in registered]
+    named = is_ours(args.algorithm) or args.dataset == "RotatedDigits"
+    if not named and not any(name in OUR_KEYS for name in strangers):
+        for name in strangers:
+            if match := nearest(name, OUR_KEYS, cutoff=0.8):
+                warn(f"{name!r} in --hparams has no effect; did you mean {match!r}?")
+        return
+    script.report_errors_plainly()
+    check_in_domainbed(args.algorithm, parse_overrides(args.hparams), registered)
+    if args.data_dir is None and not any(word.startswith("--datas") for word in sys.argv):
+        args.dataset = "RotatedDigits"  # its default, RotatedMNIST, would fail without a folder
+        print("Neither --dataset nor --data_dir is given: training on RotatedDigits")
+    _check_names(args)
+    print(f"Harness: DomainBed's own loop, with the dgproto {__version__} plugin")
+
+
+def _check_names(args: argparse.Namespace) -> None:
+    algorithms, datasets = sys.modules["domainbed.algorithms"], sys.modules["domainbed.datasets"]
+    if args.algorithm not in vars(algorithms):
+        raise unknown("algorithm", args.algorithm, [*ALGORITHMS, *algorithms.ALGORITHMS])
+    if args.dataset == "Folders":
+        raise UserError("DomainBed's loop has no Folders; run `dgproto train` with the same flags")
+    if args.dataset not in vars(datasets):
+        raise unknown("dataset", args.dataset, ["RotatedDigits", *datasets.DATASETS])
+    if args.dataset in DATASETS and DATASETS[args.dataset].folder:
+        dataset_root(args.dataset, args.data_dir)
+    if domains := vars(datasets)[args.dataset].ENVIRONMENTS:
+        # Labels that are not numbers, so that no index is taken for a name.
+        held_out_indices(args.test_envs, [f"'{name}'" for name in domains])

@@ -1,0 +1,126 @@
+"""Label noise inside DomainBed's own loop.
+
+DomainBed builds a dataset first and splits it afterwards, and only the split sees the trial seed.
+So a dataset that is asked for noise merely marks its source domains, and ``misc.split_dataset``
+corrupts the training part of a marked domain. The labels equal those of the built-in runner.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from dgproto_algo.data.splits import noise_seed
+from dgproto_algo.hparams import HPARAMS, Hparams, Scope
+from dgproto_algo.hparams.resolve import check_overrides
+from dgproto_algo.plugin import script
+from dgproto_algo.results.runfiles import RunFolder
+from noise_protocols import NoisyDataset, labels_of
+
+_KEYS = [name for name, hparam in HPARAMS.items() if hparam.scope == Scope.NOISE]
+
+
+@dataclass
+class _Noise:
+    """One dataset's noise settings, and the rows of its ``noise.csv`` by domain."""
+
+    num_classes: int
+    settings: Hparams
+    data_dir: Any
+    rows: dict[str, list[Sequence[object]]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class SourceDomain:
+    """A source domain, still clean, that is to be corrupted when it is split."""
+
+    dataset: Any
+    name: str
+    noise: _Noise
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.dataset[index]
+
+    def corrupt(self, out: Any, in_: Any, seed: int) -> tuple[Any, Any]:
+        """All of ``out`` is validation in DomainBed's loop, so ``noisy_val`` covers all of it."""
+        labels, settings = labels_of(self.dataset), self.noise.settings
+        protocol = self.noise.num_classes, settings["noise_type"], settings["noise_rate"]
+        parts, changes = {"val": out, "in": in_}, {}
+        for name in ("in", "val") if settings.get("noisy_val") else ("in",):
+            keys = parts[name].keys
+            parts[name] = noisy = NoisyDataset(
+                parts[name], *protocol, noise_seed(seed, name), labels[keys]
+            )
+            changes |= {keys[at]: int(noisy.targets[at]) for at in noisy.changed}
+        self._record(labels, dict(sorted(changes.items())))
+        return parts["val"], parts["in"]
+
+    def _record(self, labels: Any, changes: dict[int, int]) -> None:
+        args = script.train_args()
+        if args is None:
+            return
+        classes = getattr(self.dataset, "classes", range(self.noise.num_classes))
+        samples = getattr(self.dataset, "samples", None)
+        self.noise.rows[self.name] = [
+            (
+                self.name,
+                index,
+                os.path.relpath(samples[index][0], self.noise.data_dir) if samples else "",
+                classes[labels[index]],
+                classes[label],
+            )
+            for index, label in changes.items()
+        ]
+        print(f"Noise: {len(changes)} labels changed in domain {self.name}")
+        rows = [row for rows in self.noise.rows.values() for row in rows]
+        RunFolder(args.output_dir).write_noise(rows)
+
+
+def extend(datasets: ModuleType) -> None:
+    for member in list(vars(datasets).values()):
+        is_dataset = isinstance(member, type) and issubclass(member, datasets.MultipleDomainDataset)
+        if is_dataset and member.ENVIRONMENTS:
+            member.__init__ = _marking(member.__init__, member)
+
+
+def _marking(original: Callable[..., None], owner: type) -> Callable[..., None]:
+    @functools.wraps(original)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        given = dict(zip(("root", "test_envs", "hparams"), args, strict=False)) | kwargs
+        hparams = given.get("hparams")
+        if type(self) is owner and isinstance(hparams, dict) and hparams.get("noise_rate"):
+            _mark(self, given.get("root"), given["test_envs"], hparams)
+
+    return __init__
+
+
+def _mark(dataset: Any, root: Any, test_envs: list[int], hparams: Hparams) -> None:
+    settings = check_overrides("", {key: hparams[key] for key in _KEYS if key in hparams}, _KEYS)
+    noise = _Noise(dataset.num_classes, settings, root)
+    for env, domain in enumerate(dataset.datasets):
+        if env not in test_envs:
+            folder = getattr(domain, "root", None)
+            name = Path(folder).name if folder else dataset.ENVIRONMENTS[env]
+            dataset.datasets[env] = SourceDomain(domain, name, noise)
+    _patch_split()
+
+
+@functools.cache
+def _patch_split() -> None:
+    misc = import_module("domainbed.lib.misc")
+    original = misc.split_dataset
+
+    @functools.wraps(original)
+    def split_dataset(dataset: Any, n: int, seed: int = 0) -> tuple[Any, Any]:
+        out, in_ = original(dataset, n, seed)
+        return dataset.corrupt(out, in_, seed) if isinstance(dataset, SourceDomain) else (out, in_)
+
+    vars(misc)["split_dataset"] = split_dataset

@@ -1,0 +1,3 @@
+"""What ``import domainbed`` gives when there is no checkout: DomainBed's names for our runner."""
+
+STAND_IN = True

@@ -1,0 +1,1 @@
+"""DomainBed's scripts, forwarded to dgproto's commands."""

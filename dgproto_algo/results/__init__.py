@@ -1,0 +1,1 @@
+"""Run files, model selection, tables and plots. Nothing here imports torch."""

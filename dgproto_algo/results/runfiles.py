@@ -1,0 +1,144 @@
+"""The files of a run folder, for writers and readers alike. ``docs/runs.md`` describes them."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from dgproto_algo.errors import DgprotoError, UserError
+from dgproto_algo.results.text import write_csv
+
+FORMAT = 1
+NOISE_COLUMNS = ("domain", "index", "path", "label", "noisy_label")
+
+Record = dict[str, Any]
+
+
+class WriteError(DgprotoError):
+    """A file could not be written. Its earlier version, if there was one, is untouched."""
+
+
+def check_format(document: Record, path: Path) -> Record:
+    version = document.get("format")
+    if isinstance(version, int) and version > FORMAT:
+        raise UserError(f"{path} has format {version}, from a newer dgproto; upgrade to read it")
+    if version != FORMAT:
+        raise UserError(f"{path} is not one of dgproto's run files: its format is {version!r}")
+    return document
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        # DomainBed's files
+        self.records = self.path / "results.jsonl"
+        self.model = self.path / "model.pkl"
+        self.out = self.path / "out.txt"
+        self.err = self.path / "err.txt"
+        self.done = self.path / "done"
+        # ours
+        self.settings = self.path / "run.json"
+        self.summary = self.path / "summary.json"
+        self.curve = self.path / "curve.jsonl"
+        self.noise = self.path / "noise.csv"
+        self.logits = self.path / "logits.safetensors"
+        self.resume = self.path / "resume.safetensors"
+        self.tensorboard = self.path / "tensorboard"
+        self._lock = self.path / ".lock"
+        self._scratch = self.path / ".partial"
+
+    def weights(self, selection: str) -> Path:
+        return self.path / f"{'selected' if selection == 'iid' else selection}.safetensors"
+
+    def model_at(self, step: int) -> Path:
+        return self.path / f"model_step{step}.pkl"
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Be the folder's only writer. The system frees the lock however the process ends."""
+        from filelock import FileLock, Timeout
+
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self._lock)
+            lock.acquire(timeout=1)  # is_locked() holds it for an instant
+        except Timeout:
+            raise UserError(f"another process is writing {self.path}") from None
+        except OSError as error:
+            raise UserError(f"cannot write to {self.path}: {error.strerror}") from error
+        try:
+            shutil.rmtree(self._scratch, ignore_errors=True)  # what a killed writer left
+            yield
+        finally:
+            lock.release()
+
+    def is_locked(self) -> bool:
+        from filelock import FileLock, Timeout
+
+        try:
+            with (
+                FileLock(self._lock, timeout=0) if self._lock.exists() else contextlib.nullcontext()
+            ):
+                return False
+        except OSError as error:
+            return isinstance(error, Timeout)
+
+    @contextlib.contextmanager
+    def replacing(self, target: Path) -> Iterator[Path]:
+        """Yield a path to write. It takes ``target``'s place only once it is whole and on disk."""
+        partial = self._scratch / target.name
+        try:
+            self._scratch.mkdir(exist_ok=True)
+            yield partial
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
+            partial.replace(target)
+        except OSError as error:
+            raise WriteError(f"cannot write {target}: {error.strerror or error}") from error
+        finally:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def write_text(self, target: Path, text: str) -> None:
+        with self.replacing(target) as partial:
+            partial.write_text(text, "utf-8")
+
+    def write_json(self, target: Path, document: Record) -> None:
+        self.write_text(target, json.dumps({"format": FORMAT, **document}, indent=1) + "\n")
+
+    def write_lines(self, target: Path, records: Iterable[Record]) -> None:
+        self.write_text(target, "".join(map(_line, records)))
+
+    def append_line(self, target: Path, record: Record) -> None:
+        try:
+            with target.open("a") as file:
+                file.write(_line(record))
+        except OSError as error:
+            raise WriteError(f"cannot write {target}: {error.strerror}") from error
+
+    def write_noise(self, rows: Iterable[Sequence[object]]) -> None:
+        with (
+            self.replacing(self.noise) as partial,
+            partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+        ):
+            write_csv(file, NOISE_COLUMNS, rows)
+
+    def mark_done(self) -> None:
+        self.write_text(self.done, "done")
+
+
+def _line(record: Record) -> str:
+    return json.dumps(record, sort_keys=True) + "\n"
+
+
+def read_json(path: Path) -> Record:
+    """Read ``run.json`` or ``summary.json``."""
+    try:
+        document = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise UserError(f"{path} is damaged: {error}") from error
+    return check_format(document if isinstance(document, dict) else {}, path)

@@ -1,0 +1,1 @@
+"""The built-in runner: its loop, evaluation, weight averaging and checkpoints."""

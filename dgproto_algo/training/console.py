@@ -1,0 +1,61 @@
+"""Copy what a run prints into its ``out.txt`` and ``err.txt``."""
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from dgproto_algo.errors import DgprotoError
+
+
+class Tee:
+    """A stream that keeps what it is given until it has a file to copy it to."""
+
+    def __init__(self, terminal: TextIO) -> None:
+        self.terminal = terminal
+        self._path: Path | None = None
+        self._pending = ""
+
+    def write(self, text: str) -> int:
+        with contextlib.suppress(BrokenPipeError):  # a closed pipe is no reason to lose a run
+            encoding = getattr(self.terminal, "encoding", None) or "utf-8"
+            self.terminal.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            self.terminal.flush()
+        self.log(text)
+        return len(text)
+
+    def log(self, text: str) -> None:
+        """Write to the file alone. What a full disk refuses is kept for the next time."""
+        self._pending += text
+        if self._path is not None:
+            with contextlib.suppress(OSError):
+                with self._path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                    file.write(self._pending)
+                self._pending = ""
+
+    def attach(self, path: Path) -> None:
+        self._path = path
+        self.log("")
+
+    def flush(self) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.terminal, name)
+
+
+@contextlib.contextmanager
+def teed_console() -> Iterator[tuple[Tee, Tee]]:
+    """Replace both standard streams. An error that ends the run is also noted in the second."""
+    out, err = Tee(sys.stdout), Tee(sys.stderr)
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            yield out, err
+        except DgprotoError as error:
+            err.log(f"error: {error}\n")
+            raise
+        except Exception:
+            err.log(traceback.format_exc())
+            raise

@@ -1,0 +1,89 @@
+"""Score a model on parts of the data."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dgproto_algo.data.feed import Images
+from dgproto_algo.data.splits import Splits
+
+Part = tuple[int, str]
+DOMAINBED_BATCH = 64
+
+
+@dataclass(frozen=True)
+class Score:
+    """A model's logits on one part, in the part's order, with the labels they are held against."""
+
+    logits: Tensor
+    labels: Tensor
+
+    @property
+    def accuracy(self) -> float:
+        return int((self.logits.argmax(dim=1) == self.labels).sum()) / len(self.labels)
+
+    @property
+    def loss(self) -> float:
+        return F.cross_entropy(self.logits, self.labels).item()
+
+
+Scores = dict[Part, Score]
+
+
+def batch_plan(algorithm: Any, count: int, device: torch.device) -> list[Any]:
+    """Return the batches, as positions from 0 to ``count``, in which to predict.
+
+    Where a prediction may depend on the rest of its batch, images are shuffled with a fixed seed
+    and grouped as in DomainBed. Otherwise the size only affects speed.
+    """
+    if getattr(algorithm, "batch_dependent", False):
+        order, size = np.random.RandomState(0).permutation(count), DOMAINBED_BATCH
+    else:
+        large_on_cpu = device.type == "cpu" and algorithm.input_shape[-1] > 128
+        order, size = np.arange(count), 16 if large_on_cpu else 128
+    return [order[start : start + size] for start in range(0, count, size)]
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """Scores parts on unaugmented images. It calls ``between_batches``, which may raise."""
+
+    images: Images
+    splits: Splits
+    between_batches: Callable[[], None] = lambda: None
+
+    def score(self, algorithm: Any, parts: Iterable[Part]) -> Scores:
+        algorithm.eval()
+        try:
+            return {part: self._score(algorithm, part) for part in parts}
+        finally:
+            algorithm.train()
+
+    @torch.no_grad()
+    def _score(self, algorithm: Any, part: Part) -> Score:
+        indices = self.splits.parts[part]
+        batches = batch_plan(algorithm, len(indices), self.images.device)
+        outputs = []
+        for batch in batches:
+            self.between_batches()
+            outputs.append(algorithm.predict(self.images[indices[batch]]))
+        logits = torch.cat(outputs).float().cpu()[np.concatenate(batches).argsort()]
+        return Score(logits, torch.from_numpy(self.splits.labels[indices]))
+
+
+def mean_accuracy(scores: Scores, parts: list[Part]) -> float | None:
+    """Return the mean over domains, computed as DomainBed's collector does; None without any."""
+    return float(np.mean([scores[part].accuracy for part in parts])) if parts else None
+
+
+def accuracy_fields(scores: Scores) -> dict[str, float]:
+    """Name accuracies as in ``results.jsonl``, where a validation half stands for its ``out``."""
+    return {
+        f"env{env}_{'out' if part == 'val' else part}_acc": score.accuracy
+        for (env, part), score in scores.items()
+    }

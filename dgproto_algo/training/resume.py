@@ -1,0 +1,108 @@
+"""When to save a run's state, and the optimiser's and the random generators' part of it."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from dgproto_algo.errors import DgprotoError, warn
+
+# Slurm's warning is whichever signal `--signal` names: USR1 by custom, USR2 under submitit.
+STOP_SIGNALS = [
+    getattr(signal, name)
+    for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2")
+    if hasattr(signal, name)
+]
+DEFAULT_INTERVAL = 120.0
+SAVING_SHARE = 0.02
+
+
+class Stopped(DgprotoError):
+    """A signal ended the run. The exit code is the shell's: 128 plus the signal's number."""
+
+    def __init__(self, number: int, outcome: str = "") -> None:
+        super().__init__(f"stopped by {signal.Signals(number).name}{outcome}")
+        self.number, self.exit_code = number, 128 + number
+
+
+class StopRequest:
+    """Notes a signal, so that the loop can stop where its state is whole."""
+
+    def __init__(self) -> None:
+        self.number: int | None = None
+
+    def check(self) -> None:
+        if self.number is not None:
+            raise Stopped(self.number)
+
+    def _note(self, number: int, frame: object) -> None:
+        now = time.monotonic()
+        if self.number is None:
+            self.number, self._since = number, now
+        elif number == signal.SIGINT and now - self._since > 1:  # a second Ctrl-C means at once
+            raise KeyboardInterrupt
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        before = {n: signal.signal(n, self._note) for n in STOP_SIGNALS if on_main_thread}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler or signal.SIG_DFL)
+
+
+class SaveClock:
+    """Says when a save is due. With no interval given, it stretches one to suit a slow disk."""
+
+    def __init__(self, interval: float | None) -> None:
+        self._given = interval
+        self._warned = False
+        self._due = time.monotonic() + (DEFAULT_INTERVAL if interval is None else interval)
+
+    def due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    def saved(self, seconds: float) -> None:
+        enough = 1.2 * seconds / SAVING_SHARE
+        interval = max(DEFAULT_INTERVAL, enough) if self._given is None else self._given
+        if seconds > SAVING_SHARE * interval and not self._warned:
+            self._warned = True
+            warn(
+                f"a save takes {seconds:.2g} s, over {SAVING_SHARE:.0%} of --save_interval; "
+                f"{enough:.0f} would keep it under"
+            )
+        self._due = time.monotonic() + interval
+
+
+def random_state(device: torch.device) -> dict[str, torch.Tensor]:
+    state = {"cpu": torch.get_rng_state()}
+    if device.type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def restore_random_state(state: dict[str, torch.Tensor], device: torch.device) -> None:
+    torch.set_rng_state(state["cpu"].cpu())
+    if device.type != "cpu" and device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type].cpu(), device)
+
+
+def optimizer_state(model: Any) -> dict[str, Any]:
+    states = model.optimizer.state
+    return {name: states[p] for name, p in model.named_parameters() if p in states}
+
+
+def restore_optimizer_state(model: Any, state: dict[str, Any]) -> None:
+    """Give each moment its parameter's strides: fused Adam walks both as flat memory."""
+    for name, p in model.named_parameters():
+        if name in state:
+            model.optimizer.state[p] = {
+                key: value if key == "step" else torch.empty_like(p).copy_(value)
+                for key, value in state[name].items()
+            }

@@ -1,0 +1,136 @@
+"""Everything that one run works with, put together and checked before its folder is touched."""
+
+import dataclasses
+import hashlib
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from dgproto_algo.algorithm import algorithm_class
+from dgproto_algo.backbones import Backbone
+from dgproto_algo.data.dataset import DomainData
+from dgproto_algo.data.feed import Feed, Images
+from dgproto_algo.data.load import load_dataset
+from dgproto_algo.data.splits import Splits, check_splits, make_splits
+from dgproto_algo.errors import UserError
+from dgproto_algo.hparams import Hparams
+from dgproto_algo.machine import cache_home
+from dgproto_algo.results.runfiles import RunFolder
+from dgproto_algo.training.config import IDENTITY, RunConfig, held_out_indices
+
+# Takes DomainBed's four arguments, and returns something with our Algorithm's step() and predict().
+Factory = Callable[[tuple[int, int, int], int, int, Hparams], Any]
+
+
+@dataclass(frozen=True)
+class Run:
+    """A checked configuration with its data. ``config.test_envs`` holds indices."""
+
+    config: RunConfig
+    hparams: Hparams
+    data: DomainData
+    splits: Splits
+    folder: RunFolder
+    weights_digest: str | None
+
+    @classmethod
+    def prepare(cls, config: RunConfig, hparams: Hparams) -> "Run":
+        assert config.dataset is not None
+        weights_digest = _file_digest(hparams["weights"])
+        data = load_dataset(
+            config.dataset,
+            config.data_dir,
+            hparams["image_size"],
+            config.trial_seed,
+            None if config.no_cache else cache_home(config.cache_dir),
+            config.skip_unreadable,
+        )
+        held_out = held_out_indices(config.test_envs, data.domains)
+        fractions = config.holdout_fraction, config.uda_holdout_fraction
+        splits = make_splits(data, held_out, config.trial_seed, hparams, *fractions)
+        check_splits(splits, data)
+        if config.task == "domain_adaptation" and not splits.of_held_out("uda"):
+            raise UserError("--uda_holdout_fraction leaves no unlabelled image to adapt to")
+        config = dataclasses.replace(config, test_envs=held_out)
+        return cls(config, hparams, data, splits, RunFolder(config.output_dir), weights_digest)
+
+    def settings(self) -> dict[str, Any]:
+        """Return the content of ``run.json``."""
+        return {
+            "args": self.config.as_args(),
+            "hparams": self.hparams,
+            "fingerprint": self.data.fingerprint,
+            "weights_digest": self.weights_digest,
+        }
+
+    def differences_from(self, stored: dict[str, Any]) -> list[str]:
+        """Name the settings in which a stored run differs. Where files lie does not count."""
+        mine, theirs = _identity(self.settings()), _identity(stored)
+        return [
+            f"{name} is {theirs[name]} there and {value} here"
+            for name, value in mine.items()
+            if theirs.get(name, value) != value
+        ]
+
+    def model_header(self) -> dict[str, Any]:
+        """Return what ``model.pkl`` holds beside the weights."""
+        return {
+            "args": self.config.as_args(),
+            "model_input_shape": self.data.input_shape,
+            "model_num_classes": len(self.data.classes),
+            "model_num_domains": len(self.splits.sources),
+            "model_hparams": self.hparams,
+        }
+
+    def build(self, device: torch.device, factory: Factory | None = None) -> tuple[Any, Feed]:
+        """Seed every generator, and return a fresh algorithm with its feed."""
+        random.seed(self.config.seed)
+        np.random.seed(self.config.seed)  # noqa: NPY002 (DomainBed's algorithms draw from it)
+        torch.manual_seed(self.config.seed)
+        torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
+        shape = self.data.input_shape, len(self.data.classes), len(self.splits.sources)
+        algorithm = (factory or algorithm_class(self.config.algorithm))(*shape, self.hparams)
+        algorithm.to(device).train()
+        backbone = backbone_of(algorithm)
+        images = Images(self.data, backbone.mean, backbone.std, device)
+        return algorithm, Feed(images, self.splits, self.hparams, self.config.seed)
+
+
+def backbone_of(algorithm: torch.nn.Module) -> Backbone:
+    return next(module for module in algorithm.modules() if isinstance(module, Backbone))
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type == "cuda":
+        if (device.index or 0) >= torch.cuda.device_count():
+            raise UserError(f"--device {name}: PyTorch sees {torch.cuda.device_count()} GPUs")
+        torch.cuda.set_device(device.index or 0)
+    if device.type == "mps" and not torch.backends.mps.is_available():
+        raise UserError("--device mps: PyTorch sees no Apple GPU")
+    return device
+
+
+def _identity(settings: dict[str, Any]) -> dict[str, Any]:
+    return (
+        {f"--{name}": settings["args"][name] for name in IDENTITY}
+        | settings["hparams"]
+        | {"weights": settings["weights_digest"], "the data's fingerprint": settings["fingerprint"]}
+    )
+
+
+def _file_digest(path: str | None) -> str | None:
+    if path is None:
+        return None
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    except OSError as error:
+        raise UserError(f"cannot read the weights file {path}: {error.strerror}") from error

@@ -1,0 +1,112 @@
+"""One run of the built-in runner, from its configuration to its closing table."""
+
+import json
+from typing import Any
+
+from dgproto_algo import __version__
+from dgproto_algo.data.splits import changed_labels
+from dgproto_algo.errors import UserError, some
+from dgproto_algo.hparams import Hparams, parse_overrides, resolve
+from dgproto_algo.machine import keep_freed_memory
+from dgproto_algo.results.closing import closing_table
+from dgproto_algo.results.runfiles import Record, read_json
+from dgproto_algo.training.config import RunConfig
+from dgproto_algo.training.console import teed_console
+from dgproto_algo.training.finish import finish
+from dgproto_algo.training.log import tensorboard_writer_class
+from dgproto_algo.training.loop import Trainer
+from dgproto_algo.training.resume import Stopped
+from dgproto_algo.training.run import Factory, Run, backbone_of, choose_device
+
+
+def train(
+    config: RunConfig, hparams: Hparams | None = None, factory: Factory | None = None
+) -> Record:
+    """Train, or carry on, the run that ``config`` describes, and return its summary.
+
+    ``hparams`` and ``factory`` stand in for an algorithm that is not one of ours.
+    """
+    config = config.checked()
+    assert config.dataset is not None
+    if hparams is None:
+        overrides, seeds = parse_overrides(config.hparams), (config.hparams_seed, config.trial_seed)
+        hparams = resolve(config.algorithm, config.dataset, overrides, *seeds)
+    device = choose_device(config.device)
+    if device.type == "cpu":
+        keep_freed_memory()
+    if config.tensorboard:
+        tensorboard_writer_class()
+    with teed_console() as (out, err):
+        print(f"Harness: dgproto {__version__}'s built-in runner, on {device}")
+        run = Run.prepare(config, hparams)
+        if summary := _finished_summary(run):
+            return summary
+        algorithm, feed = run.build(device, factory)
+        with run.folder.locked():
+            if summary := _finished_summary(run):  # another process may just have finished it
+                return summary
+            run.folder.write_json(run.folder.settings, run.settings())
+            out.attach(run.folder.out)
+            err.attach(run.folder.err)
+            _introduce(run, algorithm)
+            summary = _train_to_end(Trainer(run, algorithm, feed))
+            print(f"\n{closing_table(summary)}\nSaved in {run.folder.path}")
+    return summary
+
+
+def _finished_summary(run: Run) -> Record | None:
+    """Return the summary if the folder holds this run, finished. Refuse any other run's folder."""
+    folder = run.folder
+    if folder.settings.exists():
+        if differences := run.differences_from(read_json(folder.settings)):
+            raise UserError(
+                f"{folder.path} holds a different run ({some(differences, 3)}); "
+                "choose another --output_dir"
+            )
+    elif any(path.exists() for path in (folder.records, folder.model, folder.summary, folder.done)):
+        raise UserError(f"{folder.path} holds a different run; choose another --output_dir")
+    if not folder.done.exists():
+        return None
+    if folder.resume.exists():
+        folder.resume.unlink(missing_ok=True)
+    summary = read_json(folder.summary)
+    print(f"{folder.path} is already finished.\n\n{closing_table(summary)}")
+    return summary
+
+
+def _introduce(run: Run, algorithm: Any) -> None:
+    data, hparams = run.data, run.hparams
+    domains = [
+        f"{name} ({size}{', held out' if env in run.splits.held_out else ''})"
+        for env, (name, size) in enumerate(zip(data.domains, data.sizes, strict=True))
+    ]
+    print(f"Algorithm: {run.config.algorithm}")
+    print(f"Backbone: {backbone_of(algorithm).origin}")
+    print(f"Data: {run.config.dataset}, {len(data.classes)} classes; {', '.join(domains)}")
+    if hparams["noise_rate"]:
+        rows = changed_labels(run.splits, data)
+        run.folder.write_noise(rows)
+        print(f"Noise: {hparams['noise_type']} at {hparams['noise_rate']}, {len(rows)} changed")
+    print(f"Hyper-parameters: {json.dumps(hparams, ensure_ascii=False)}")
+
+
+def _train_to_end(trainer: Trainer) -> Record:
+    folder = trainer.run.folder
+    if not trainer.resumable:
+        print("DomainBed's own algorithms cannot resume: a run that is cut off starts over")
+    elif folder.resume.exists():
+        try:
+            trainer.restore()
+        except UserError as error:
+            raise UserError(f"{error}; delete that file to start the run over") from error
+        print(f"Resuming after step {trainer.step}")
+    with trainer.stop.listening():
+        try:
+            trainer.train()
+            return finish(trainer)
+        except Stopped as stop:
+            if not trainer.resumable:
+                raise Stopped(stop.number, "; this algorithm will start over") from None
+            trainer.save()
+            outcome = f"; saved after step {trainer.step}, and the same command carries on"
+            raise Stopped(stop.number, outcome) from None

@@ -1,0 +1,96 @@
+"""Copies and running means of a model's weights."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Weights = dict[str, Tensor]
+
+
+def snapshot(model: nn.Module) -> Weights:
+    return {name: tensor.clone() for name, tensor in model.state_dict().items()}
+
+
+def trainable(model: nn.Module) -> Weights:
+    return {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
+
+
+@contextlib.contextmanager
+def wearing(model: nn.Module, weights: Mapping[str, Tensor]) -> Iterator[None]:
+    """Copy all or some weights into the model for a while. Its tensors keep their addresses."""
+    own = snapshot(model)
+    try:
+        model.load_state_dict(weights, strict=False)
+        yield
+    finally:
+        model.load_state_dict(own)
+
+
+@dataclass
+class Segment:
+    """The mean weights of the steps from ``first`` to ``last``, both included."""
+
+    first: int
+    last: int
+    mean: Weights
+
+    def extend(self, later: "Segment") -> "Segment":
+        """Take in the segment that directly follows, so that each step counts once."""
+        assert later.first == self.last + 1
+        self.last = later.last
+        share = (later.last - later.first + 1) / (self.last - self.first + 1)
+        for name, mean in self.mean.items():
+            mean.lerp_(later.mean[name], share)
+        return self
+
+
+def merged(earlier: Segment | None, later: Segment) -> Segment:
+    return later if earlier is None else earlier.extend(later)
+
+
+def segment_state(segment: Segment | None) -> dict[str, Any] | None:
+    return None if segment is None else vars(segment)
+
+
+def segment_from(state: dict[str, Any] | None) -> Segment | None:
+    return None if state is None else Segment(**state)
+
+
+class StepSum:
+    """The sum of live tensors over the steps since ``first``.
+
+    A sum takes one fused addition a step and no step count, so it fits in a CUDA graph. It is
+    turned into a mean at every checkpoint, which keeps float32's rounding small.
+    """
+
+    def __init__(self, live: Weights) -> None:
+        self.first = 0
+        self._live = list(live.values())
+        self.sums = {name: torch.zeros_like(tensor) for name, tensor in live.items()}
+        self._sums = list(self.sums.values())
+
+    def add(self) -> None:
+        torch._foreach_add_(self._sums, self._live)
+
+    def restart(self, first: int) -> None:
+        torch._foreach_zero_(self._sums)
+        self.first = first
+
+    def close(self, last: int) -> Segment:
+        """Return the mean up to step ``last``, and start again after it."""
+        count = last - self.first + 1
+        segment = Segment(self.first, last, {name: s / count for name, s in self.sums.items()})
+        self.restart(last + 1)
+        return segment
+
+    def state(self) -> dict[str, Any]:
+        return {"first": self.first, "sums": self.sums}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.first = state["first"]
+        for name, total in self.sums.items():
+            total.copy_(state["sums"][name])

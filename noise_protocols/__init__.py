@@ -1,0 +1,6 @@
+"""Label-noise protocols with exact counts, for label arrays and for any ``(x, y)`` dataset."""
+
+from noise_protocols.dataset import NoisyDataset, labels_of
+from noise_protocols.protocols import NOISE_TYPES, corrupt_labels, transition_matrix
+
+__all__ = ["NOISE_TYPES", "NoisyDataset", "corrupt_labels", "labels_of", "transition_matrix"]
