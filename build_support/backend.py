@@ -38,11 +38,11 @@ def _add_start_up_files(wheel: Path) -> str:
     return wheel.name
 
 
-def build_wheel(wheel_directory: str, *args: Any, **kwargs: Any) -> str:  # type: ignore[no-redef]
+def build_wheel(wheel_directory: str, *args: Any, **kwargs: Any) -> str:
     name = build_meta.build_wheel(wheel_directory, *args, **kwargs)
     return _add_start_up_files(Path(wheel_directory, name))
 
 
-def build_editable(wheel_directory: str, *args: Any, **kwargs: Any) -> str:  # type: ignore[no-redef]
+def build_editable(wheel_directory: str, *args: Any, **kwargs: Any) -> str:
     name = build_meta.build_editable(wheel_directory, *args, **kwargs)
     return _add_start_up_files(Path(wheel_directory, name))

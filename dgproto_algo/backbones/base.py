@@ -16,7 +16,7 @@ def pool(z: Tensor) -> Tensor:
 
 
 def live_batch_norms(model: nn.Module) -> list[_BatchNorm]:
-    """Return the batch-norm layers that, in the model's current mode, use the batch's statistics."""
+    """Return the batch norms that, in the current mode, use each batch's own statistics."""
     return [layer for layer in model.modules() if isinstance(layer, _BatchNorm) and layer.training]
 
 

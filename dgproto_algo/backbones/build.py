@@ -24,7 +24,7 @@ def build_backbone(channels: int, hparams: Hparams) -> Backbone:
         backbone.freeze_statistics()
     if hparams["freeze_until"]:
         backbone.freeze_until(hparams["freeze_until"])
-    return backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return backbone.to(memory_format=torch.channels_last)
 
 
 def build_classifier(width: int, num_classes: int, nonlinear: bool) -> nn.Module:

@@ -32,7 +32,7 @@ class FoldedBatchNorm2d(nn.BatchNorm2d):
 
 
 def fold_batch_norms(resnet: nn.Module) -> None:
-    """Fold, in place, each plain batch norm of a timm ResNet that directly follows a convolution."""
+    """Fold, in place, each plain batch norm of a timm ResNet that follows a convolution."""
     for conv, norm in list(_neighbours(resnet)):
         if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d and norm.affine:
             vars(conv)["norm"] = (norm,)

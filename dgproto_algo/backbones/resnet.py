@@ -20,7 +20,7 @@ class ResNet(Backbone):
         super().__init__()
         name = _full_name(name)
         self.network: Any = _create(name, download=pretrained and not weights)
-        if not isinstance(self.network, TimmResNet):
+        if not issubclass(type(self.network), TimmResNet):
             raise UserError(f"backbone {name} is not one of timm's ResNets")
         if weights:
             _load_file(self.network, name, Path(weights).expanduser())
@@ -80,6 +80,7 @@ def _load_file(network: nn.Module, name: str, path: Path) -> None:
     try:
         with path.open("rb") as file:
             is_safetensors = file.read(9)[8:] == b"{"
+        state: Any
         if is_safetensors:
             state = safetensors.torch.load_file(path)
         else:

@@ -61,7 +61,8 @@ def _draw_boxes(random: np.random.Generator, sizes: NDArray[np.float64]) -> NDAr
     """Take the first of ten boxes that fits, or else the largest central one of a valid aspect."""
     n = len(sizes)
     area = sizes.prod(axis=1, keepdims=True) * random.uniform(*CROP_AREA, (n, CROP_TRIES))
-    aspect = np.exp(random.uniform(*np.log(CROP_ASPECT), (n, CROP_TRIES)))
+    narrowest, widest = np.log(CROP_ASPECT)
+    aspect = np.exp(random.uniform(narrowest, widest, (n, CROP_TRIES)))
     tries = np.rint(np.sqrt(np.stack([area * aspect, area / aspect], axis=2)))
     fits = ((tries > 0) & (tries <= sizes[:, None])).all(axis=2)
     found = fits.any(axis=1, keepdims=True)

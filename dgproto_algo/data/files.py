@@ -1,10 +1,11 @@
 """Find the image files below a folder, past the litter that systems leave there."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dgproto_algo.errors import UserError
+from dgproto_algo.errors import UserError, some, warn
 
 # What torchvision's ImageFolder, and so DomainBed, takes for an image.
 BENCHMARK_SUFFIXES = frozenset(
@@ -88,3 +89,23 @@ class Scan:
         from dgproto_algo.data.decode import looks_like_image
 
         return looks_like_image(Path(path))
+
+
+def image_files(paths: Sequence[str]) -> list[str]:
+    """Return the given files, and the images at any depth in the given folders, in order."""
+    found = []
+    for given in paths:
+        path = Path(given).expanduser()
+        if not path.exists():
+            raise UserError(f"{path} does not exist")
+        if not path.is_dir():
+            found.append(str(path))
+            continue
+        scan = Scan(path)
+        images = scan.folder().all_images()
+        if not images:
+            raise UserError(f"{path} has no images")
+        if scan.other_files:
+            warn(f"ignoring files that are not images: {some(scan.other_files)}")
+        found += [str(path / image) for image in images]
+    return found

@@ -53,7 +53,7 @@ def _digits() -> Domain:
     digits = load_digits()
     small = np.rint(digits.images * (255 / 16)).astype(np.uint8)
     large = [Image.fromarray(image).resize((20, 20), Image.Resampling.BILINEAR) for image in small]
-    return np.pad(np.stack(large), ((0, 0), (4, 4), (4, 4))), digits.target
+    return np.pad(np.array(large), ((0, 0), (4, 4), (4, 4))), digits.target
 
 
 def _mnist(name: str, data_dir: str | None) -> Domain:
@@ -73,7 +73,7 @@ def _mnist(name: str, data_dir: str | None) -> Domain:
 
 def _rotated(images: Images, labels: Indices, degrees: int) -> Domain:
     turned = [Image.fromarray(image).rotate(degrees, Image.Resampling.BILINEAR) for image in images]
-    return np.stack(turned)[..., None], labels
+    return np.array(turned)[..., None], labels
 
 
 def _coloured(random: np.random.RandomState, images: Images, digits: Indices, p: float) -> Domain:

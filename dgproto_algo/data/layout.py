@@ -68,7 +68,7 @@ def read_layout(dataset: str, data_dir: str | None) -> Layout:
     envs: list[int] = []
     labels: list[int] = []
     for env, (domain, folders) in enumerate(domains.items()):
-        by_class = defaultdict(list)
+        by_class: dict[str, list[str]] = defaultdict(list)
         for class_folder in folders:
             by_class[spelling[class_folder.name]] += class_folder.all_images()
         if missing := [name for name in classes if name not in by_class]:

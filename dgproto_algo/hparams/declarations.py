@@ -43,6 +43,7 @@ _TRAINING = _scoped(
            (Variant(SMALL_IMAGES, 0.0),)),
     Hparam("batch_size", 8, integer(1), "Images per source domain and step.", power_of_two(3, 5.5),
            (Variant(SMALL_IMAGES, 64, power_of_two(3, 9)),
+            Variant(("ARM",), 8),
             Variant(("DomainNet",), 8, power_of_two(3, 5)))),
     Hparam("data_augmentation", True, FLAG, "Augment the training images of image folders."),
     Hparam("class_balanced", False, FLAG, "Sample each domain's classes equally often."),
@@ -114,11 +115,40 @@ _PROTOCOLLAB = _of(
     Hparam("percentile", 67.0, number("from 0 to 100", lambda value: 0 <= value <= 100),
            "p of Eq. 4 and 5.", uniform(50, 90)),
     Hparam("proj_dim", 128, integer(1), "Width of the space in which prototypes lie."),
+    Hparam("proj_init_scale", 0.1, POSITIVE,
+           "Initial size of the projection's last layer, relative to PyTorch's default."),
     Hparam("attention_grad", "head", one_of("head", "attended"),
            "Take the gradients of Eq. 6 and 7 through the classifier, or through CBAM as well."),
     Hparam("neg_loss", "ce", one_of("ce", "nlnl"),
            "Eq. 9's cross-entropy towards the negative label, or NLNL's loss away from it."),
 )
+
+_BASELINES = [
+    Hparam("mmd_gamma", 1.0, NON_NEGATIVE, "CORAL: the penalty's weight.", power_of_ten(-1, 1),
+           scope=Scope.DOMAINBED, algorithm="CORAL"),
+    Hparam("rsc_f_drop_factor", 1 / 3, FRACTION, "RSC: the share of features muted.",
+           uniform(0, 0.5), scope=Scope.DOMAINBED, algorithm="RSC"),
+    Hparam("rsc_b_drop_factor", 1 / 3, FRACTION, "RSC: the share of samples muted.",
+           uniform(0, 0.5), scope=Scope.DOMAINBED, algorithm="RSC"),
+    Hparam("sag_w_adv", 0.1, NON_NEGATIVE, "SagNet: the adversarial loss's weight.",
+           power_of_ten(-2, 1), scope=Scope.DOMAINBED, algorithm="SagNet"),
+    Hparam("mixup_alpha", 0.2, POSITIVE, "Mixup: α of the Beta distribution.", power_of_ten(-1, 1),
+           scope=Scope.DOMAINBED, algorithm="Mixup"),
+    Hparam("mixstyle_p", 0.5, FRACTION, "MixStyle: the chance that a layer mixes in a step.",
+           uniform(0.1, 0.9), algorithm="MixStyle"),
+    Hparam("mixstyle_alpha", 0.1, POSITIVE, "MixStyle: α of the Beta distribution.",
+           power_of_ten(-1, 0), algorithm="MixStyle"),
+    Hparam("sam_rho", 0.05, NON_NEGATIVE, "SAM: the radius ρ.", choice(0.01, 0.02, 0.05, 0.1),
+           algorithm="SAM"),
+    Hparam("cutmix_beta", 1.0, POSITIVE, "CutMix: β of the Beta distribution.",
+           power_of_ten(-0.5, 0.5), algorithm="CutMix"),
+    Hparam("cutmix_prob", 1.0, FRACTION, "CutMix: the chance that a step pastes a box.",
+           uniform(0.5, 1), algorithm="CutMix"),
+    Hparam("miro_lambda", 0.01, NON_NEGATIVE, "MIRO: the penalty's weight.",
+           choice(0.001, 0.01, 0.1, 1.0), algorithm="MIRO"),
+    Hparam("miro_lr_mult", 10.0, POSITIVE, "MIRO: the variances' learning rate, over `lr`.",
+           algorithm="MIRO"),
+]
 # fmt: on
 
 GROUPS = {
@@ -127,6 +157,7 @@ GROUPS = {
     "Label noise": _NOISE,
     "Weight averaging": _AVERAGING,
     "ProtoCollab": _PROTOCOLLAB,
+    "Baselines": _BASELINES,
 }
 
 HPARAMS = {hparam.name: hparam for group in GROUPS.values() for hparam in group}

@@ -113,6 +113,8 @@ def apply_overrides(
     hparams["backbone"] = backbone_name(hparams, explicit="backbone" in overrides)
     if hparams["noise_rate"] == 0:
         hparams |= {"noise_type": "none", "noisy_val": False}
+    if algorithm == "CORAL" and hparams["batch_size"] < 2:
+        raise UserError("CORAL needs a batch_size of at least 2 for its covariances")
     if hparams["swad_stop"] and not hparams["swad"]:
         raise UserError("swad_stop needs swad: true")
     if hparams["weights"] and not hparams["pretrained"]:

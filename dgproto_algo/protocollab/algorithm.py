@@ -25,7 +25,9 @@ class ProtoCollab(Algorithm):
     def build(self) -> None:
         width = self.featurizer.n_outputs
         self.cbam = CBAM(width)
-        self.alignment = PrototypeAlignment(width, self.hparams["proj_dim"], self.num_classes)
+        self.alignment = PrototypeAlignment(
+            width, self.hparams["proj_dim"], self.num_classes, self.hparams["proj_init_scale"]
+        )
 
     def predict(self, x: Tensor) -> Tensor:
         return self.head(self.cbam(self.featurizer(x)))

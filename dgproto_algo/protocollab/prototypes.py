@@ -15,16 +15,23 @@ def alignment_loss(embeddings: Tensor, y: Tensor, prototypes: Tensor) -> Tensor:
 
 
 class PrototypeAlignment(nn.Module):
-    """The projection head, and the mean embedding of every sample seen so far in each class."""
+    """The projection head, and the mean embedding of every sample seen so far in each class.
+
+    The head's last layer starts at ``init_scale`` times its usual size. The cheapest way to lower
+    Eq. 3 is to shrink everything, and through a full-sized head that pull reaches the backbone
+    strongly enough to wipe out its features before the classifier has learned to use them.
+    """
 
     prototypes: Tensor
     counts: Tensor
 
-    def __init__(self, width: int, proj_dim: int, num_classes: int) -> None:
+    def __init__(self, width: int, proj_dim: int, num_classes: int, init_scale: float) -> None:
         super().__init__()
         self.project = nn.Sequential(
             nn.Linear(width, HIDDEN_WIDTH), nn.ReLU(), nn.Linear(HIDDEN_WIDTH, proj_dim)
         )
+        for parameter in self.project[-1].parameters():
+            parameter.detach().mul_(init_scale)
         self.register_buffer("prototypes", torch.zeros(num_classes, proj_dim))
         self.register_buffer("counts", torch.zeros(num_classes, dtype=torch.int64))
 

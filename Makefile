@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test quick lint docs
+
+# Trains anew each time: a finished run folder would only print its table again.
+demo: .venv/.installed
+	rm -rf runs/demo
+	$(BIN)/python -m domainbed.scripts.train --algorithm ProtoCollab --dataset RotatedDigits \
+		--test_envs 1 --output_dir runs/demo \
+		--hparams '{"noise_type": "symm_exc", "noise_rate": 0.4}'
+
+test: .venv/.installed-dev
+	$(BIN)/python -m pytest
+
+quick: .venv/.installed-dev
+	$(BIN)/python -m pytest -m "not slow"
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: .venv/.installed
+	$(BIN)/python -m dgproto_algo.hparams.reference > docs/hparams.md
+
+.venv/.installed: setup.cfg pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -e .
+	touch $@
+
+.venv/.installed-dev: .venv/.installed
+	$(BIN)/python -m pip install -e ".[dev]"
+	touch $@

@@ -1,0 +1,49 @@
+"""Print ``docs/hparams.md`` from the declarations."""
+
+import json
+
+from dgproto_algo.catalog import SMALL_IMAGES
+from dgproto_algo.hparams.declarations import GROUPS
+from dgproto_algo.hparams.spec import Hparam, Variant
+
+_INTRODUCTION = """\
+# Hyper-parameters
+
+<!-- Written by `make docs` from dgproto_algo/hparams/declarations.py. -->
+
+Pass them as JSON: `--hparams '{"lr": 1e-4, "noise_type": "symm_exc", "noise_rate": 0.4}'`. An
+unknown key, another algorithm's key or an invalid value is refused before training.
+
+The defaults are the paper's recipe. `--hparams_seed N`, for N above 0, draws the keys that have a
+search range, with the same values as DomainBed for the keys that it has too. "28 px" stands for
+SMALL. The last column says what a key does [inside DomainBed's loop](domainbed.md), where its own
+keys keep its own defaults.
+"""
+
+
+def _where(variant: Variant) -> str:
+    return "28 px" if variant.names == SMALL_IMAGES else ", ".join(variant.names)
+
+
+def _row(hparam: Hparam) -> str:
+    defaults = [f"`{json.dumps(hparam.default)}`"]
+    searches = [hparam.search.text if hparam.search else ""]
+    for variant in hparam.variants:
+        if variant.default != hparam.default:
+            defaults.append(f"{_where(variant)}: `{json.dumps(variant.default)}`")
+        if variant.search != hparam.search:
+            searches.append(f"{_where(variant)}: {variant.search.text if variant.search else 'no'}")
+    cells = [f"`{hparam.name}`", hparam.help, "; ".join(defaults), hparam.rule.text]
+    return f"| {' | '.join([*cells, '; '.join(searches), hparam.scope.value])} |\n"
+
+
+def reference_page() -> str:
+    page = _INTRODUCTION.replace("SMALL", ", ".join(SMALL_IMAGES))
+    for title, hparams in GROUPS.items():
+        page += f"\n## {title}\n\n| Key | Meaning | Default | Valid | Search | In DomainBed |\n"
+        page += "|---" * 6 + "|\n" + "".join(map(_row, hparams))
+    return page
+
+
+if __name__ == "__main__":
+    print(reference_page(), end="")

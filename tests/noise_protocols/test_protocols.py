@@ -1,0 +1,100 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
+
+from noise_protocols import NoisyDataset, corrupt_labels, labels_of, transition_matrix
+
+counts = st.lists(st.integers(0, 40), min_size=2, max_size=8)
+rates = st.floats(0, 1)
+seeds = st.integers(0, 2**32 - 1)
+
+
+def shuffled_labels(counts):
+    return np.random.default_rng(0).permutation(np.repeat(np.arange(len(counts)), counts))
+
+
+@given(counts, rates, seeds)
+def test_symm_exc_changes_an_exact_count_in_each_class(counts, rate, seed):
+    labels = shuffled_labels(counts)
+    noisy = corrupt_labels(labels, len(counts), "symm_exc", rate, seed)
+    assert np.array_equal(labels, shuffled_labels(counts)) and noisy is not labels
+    for label, count in enumerate(counts):
+        assert (noisy[labels == label] != label).sum() == round(rate * count)
+    assert set(noisy) <= set(range(len(counts)))
+
+
+@given(counts, rates, rates, seeds, st.sampled_from(["symm_inc", "symm_exc"]))
+def test_a_higher_rate_extends_a_lower_one(counts, rate, other, seed, kind):
+    labels = shuffled_labels(counts)
+    low, high = (corrupt_labels(labels, len(counts), kind, r, seed) for r in sorted([rate, other]))
+    assert np.array_equal(low[low != labels], high[low != labels])
+
+
+@pytest.mark.parametrize(
+    ("kind", "kept", "moved"), [("symm_exc", 0.6, 0.4 / 3), ("symm_inc", 0.7, 0.1)]
+)
+def test_frequencies_follow_the_transition_matrix(kind, kept, moved):
+    matrix = transition_matrix(4, kind, 0.4)
+    np.testing.assert_allclose(matrix, np.where(np.eye(4), kept, moved))
+    labels = np.repeat(np.arange(4), 20_000)
+    noisy = corrupt_labels(labels, 4, kind, 0.4, 1)
+    seen = np.bincount(labels * 4 + noisy).reshape(4, 4) / 20_000
+    np.testing.assert_allclose(seen, matrix, atol=0.01)  # under five standard deviations
+
+
+def test_only_the_seed_decides_the_draw():
+    labels = np.arange(60) % 3
+    state = np.random.get_state()[1].copy()  # noqa: NPY002
+    first, again, other = (corrupt_labels(labels, 3, "symm_exc", 0.5, s) for s in (1, 1, 2))
+    assert np.array_equal(first, again) and not np.array_equal(first, other)
+    assert np.array_equal(state, np.random.get_state()[1])  # noqa: NPY002
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (([0, 1], 2, "symmetric", 0.1, 0), "noise_type"),
+        (([0, 1], 2, "none", 0.1, 0), "needs a noise_type"),
+        (([0, 1], 2, "symm_exc", 40, 0), "rate"),
+        (([0, 1], 2, "symm_exc", float("nan"), 0), "rate"),
+        (([0, 2], 2, "symm_exc", 0.1, 0), "found 2"),
+        (([0.5], 2, "symm_exc", 0.1, 0), "integers"),
+        (([[0, 1]], 2, "symm_exc", 0.1, 0), "one-dimensional"),
+        (([0], 1, "symm_exc", 0.1, 0), "num_classes"),
+        (([0, 1], 2, "symm_exc", 0.1, None), "seed"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, cause):
+    with pytest.raises(ValueError, match=cause):
+        corrupt_labels(*arguments)
+
+
+X, Y = torch.arange(30.0), torch.arange(30) % 3
+TENSORS = TensorDataset(X, Y)
+
+
+@pytest.mark.parametrize(
+    "dataset",
+    [
+        TENSORS,
+        Subset(TENSORS, range(29, 5, -1)),
+        ConcatDataset([TENSORS, Subset(TENSORS, [4, 2])]),
+        list(zip(X.tolist(), Y.tolist(), strict=True)),
+    ],
+)
+def test_the_wrapper_changes_labels_and_nothing_else(dataset):
+    clean = [int(dataset[i][1]) for i in range(len(dataset))]
+    noisy = NoisyDataset(dataset, 3, "symm_exc", 0.4, seed=3)
+    x, y = next(iter(DataLoader(noisy, batch_size=100)))
+    assert y.tolist() == corrupt_labels(clean, 3, "symm_exc", 0.4, 3).tolist()
+    assert x.tolist() == [float(dataset[i][0]) for i in range(len(dataset))]
+    assert type(noisy[0][1]) is type(dataset[0][1])
+    assert labels_of(dataset).tolist() == clean
+
+
+def test_the_wrapper_notices_labels_that_are_not_the_datasets():
+    with pytest.raises(ValueError, match="sample 1 has label 1"):
+        NoisyDataset(TENSORS, 3, "symm_exc", 0.4, labels=[0] * 30)[1]

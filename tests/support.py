@@ -1,0 +1,106 @@
+"""Helpers that several test files share."""
+
+import contextlib
+import csv
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from dgproto_algo.cli.main import main
+
+ROOT = Path(__file__).parent.parent
+NOISE = {"noise_type": "symm_exc", "noise_rate": 0.4}
+# Small enough for a run on image folders to take a moment.
+TINY = {"backbone": "digits_cnn", "image_size": 16, "batch_size": 4, "lr": 3e-3}
+COLOURS = {"cat": (200, 40, 40), "dog": (40, 200, 40), "fox": (40, 40, 200)}
+
+
+def write_folders(root, domains=("art", "photo", "sketch"), per_class=10, size=(24, 20)):
+    random = np.random.default_rng(0)
+    for domain in domains:
+        for name, colour in COLOURS.items():
+            (root / domain / name).mkdir(parents=True)
+            for index in range(per_class):
+                pixels = colour + random.integers(-40, 40, (size[1], size[0], 3))
+                path = root / domain / name / f"{index:02}.png"
+                Image.fromarray(pixels.astype(np.uint8)).save(path)
+    return root
+
+
+def flags(**options):
+    words = []
+    for name, value in options.items():
+        if isinstance(value, dict):
+            value = json.dumps(value)
+        values = [] if value is True else value if isinstance(value, list) else [value]
+        words += [f"--{name}", *map(str, values)]
+    return words
+
+
+def train_flags(output_dir, hparams=(), **options):
+    base = TINY if options.get("dataset") == "Folders" else {"batch_size": 4}
+    defaults = {"steps": 6, "checkpoint_freq": 2, "device": "cpu"}
+    return flags(output_dir=output_dir, hparams=base | dict(hparams), **defaults | options)
+
+
+def train(output_dir, hparams=(), **options):
+    """Run `dgproto train` in this process, and return the summary."""
+    assert main(["train", *train_flags(output_dir, hparams, **options)]) == 0
+    return json.loads((output_dir / "summary.json").read_text())
+
+
+def python(*words, cwd, env=(), check=True, executable=sys.executable):
+    result = subprocess.run(
+        [executable, *map(str, words)],
+        cwd=cwd,
+        env=os.environ | {name: str(value) for name, value in dict(env).items()},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert not check or result.returncode == 0, result.stdout[-2000:] + result.stderr[-3000:]
+    return result
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def read_csv(path):
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+@contextlib.contextmanager
+def fresh_domainbed():
+    def forget():
+        for name in [name for name in sys.modules if name.partition(".")[0] == "domainbed"]:
+            del sys.modules[name]
+
+    forget()
+    try:
+        yield
+    finally:
+        forget()
+
+
+def minibatches(shape=(1, 28, 28), classes=5, domains=3, size=4, seed=0, **to):
+    import torch
+
+    generator = torch.Generator().manual_seed(seed)
+    return [
+        (
+            torch.randn(size, *shape, generator=generator).to(**to),
+            torch.randint(classes, (size,), generator=generator).to(to.get("device", "cpu")),
+        )
+        for _ in range(domains)
+    ]
