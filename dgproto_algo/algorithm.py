@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from dgproto_algo.backbones import build_backbone, build_classifier, pool
+from dgproto_algo.backbones import build_backbone, build_classifier, live_batch_norms, pool
 from dgproto_algo.catalog import ALGORITHMS, check_algorithm
 from dgproto_algo.errors import DivergedError, UserError
 from dgproto_algo.hparams import complete
@@ -23,9 +23,15 @@ class Algorithm(nn.Module):
     :meth:`objective` computes the loss terms. :meth:`step` optimises and returns them as tensors,
     without waiting for the device. :meth:`update`, DomainBed's method, returns them as floats.
     ``hparams`` may be partial: the defaults fill in the rest.
+
+    Attributes:
+        batch_dependent: whether an image's prediction depends on the rest of its batch.
+        extra_channels: how many channels the algorithm adds to an image for the backbone.
     """
 
     name: ClassVar[str]
+    batch_dependent: ClassVar[bool] = False
+    extra_channels: ClassVar[int] = 0
 
     def __init__(
         self,
@@ -44,7 +50,7 @@ class Algorithm(nn.Module):
         self.num_classes = num_classes
         self.num_domains = num_domains
         self.hparams = complete(self.name, input_shape, hparams)
-        self.featurizer = build_backbone(input_shape[0], self.hparams)
+        self.featurizer = build_backbone(input_shape[0] + self.extra_channels, self.hparams)
         self.dropout = nn.Dropout(self.hparams["resnet_dropout"] * self.featurizer.takes_dropout)
         self.classifier = self.new_classifier()
         self.build()
@@ -64,6 +70,16 @@ class Algorithm(nn.Module):
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         return [{"params": [p for p in self.parameters() if p.requires_grad]}]
+
+    def features(self, x: Tensor) -> Tensor:
+        """Return what the classifier takes, ``[N, D]``: the pooled feature map, after dropout."""
+        return self.dropout(pool(self.featurizer(x)))
+
+    def features_of_each(self, batches: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Return each batch's features: in one pass, unless batch norm would mix the batches."""
+        if live_batch_norms(self.featurizer):
+            return [self.features(x) for x in batches]
+        return self.features(torch.cat(list(batches))).split([len(x) for x in batches])
 
     def head(self, z: Tensor) -> Tensor:
         """Return the logits ``[N, C]`` of a feature map: pooling, dropout and the classifier."""

@@ -7,6 +7,15 @@ from dgproto_algo.errors import unknown
 # Each class's module.
 ALGORITHMS = {
     "ERM": "dgproto_algo.baselines.erm",
+    "CORAL": "dgproto_algo.baselines.coral",
+    "RSC": "dgproto_algo.baselines.rsc",
+    "SagNet": "dgproto_algo.baselines.sagnet",
+    "Mixup": "dgproto_algo.baselines.mixup",
+    "MixStyle": "dgproto_algo.baselines.mixstyle",
+    "ARM": "dgproto_algo.baselines.arm",
+    "SAM": "dgproto_algo.baselines.sam",
+    "CutMix": "dgproto_algo.baselines.cutmix",
+    "MIRO": "dgproto_algo.baselines.miro",
     "ProtoCollab": "dgproto_algo.protocollab.algorithm",
 }
 

@@ -4,14 +4,15 @@ import argparse
 
 from dgproto_algo.catalog import ALGORITHMS, DATASETS
 from dgproto_algo.cli.options import add_cache_arguments, add_device_argument
-from dgproto_algo.hparams import parse_overrides, resolve
+from dgproto_algo.plugin.borrowed import recipe
 from dgproto_algo.training.config import TASKS, RunConfig, held_out_indices
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     # fmt: off
     add = parser.add_argument_group("DomainBed's flags").add_argument
-    add("--algorithm", help=f"{', '.join(ALGORITHMS)} (default: ERM)")
+    add("--algorithm",
+        help=f"{', '.join(ALGORITHMS)}, or another of a DomainBed checkout's (default: ERM)")
     add("--dataset", help=f"{', '.join(DATASETS)} (default without --data_dir: RotatedDigits)")
     add("--data_dir", help="the folder that holds PACS/, VLCS/, ... or, for Folders, the domains")
     add("--output_dir", help="the run's folder (default: train_output)")
@@ -46,11 +47,10 @@ def run(args: argparse.Namespace) -> None:
     config = RunConfig(**given).checked()
     assert config.dataset is not None
     # Refuse what can be refused before torch takes its seconds to load.
-    overrides, seeds = parse_overrides(config.hparams), (config.hparams_seed, config.trial_seed)
-    hparams = resolve(config.algorithm, config.dataset, overrides, *seeds)
+    hparams, factory = recipe(config)
     if DATASETS[config.dataset].folder is None:
         held_out_indices(config.test_envs, DATASETS[config.dataset].domains)
 
     from dgproto_algo.training.runner import train
 
-    train(config, hparams)
+    train(config, hparams, factory)

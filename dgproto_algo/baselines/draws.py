@@ -1,0 +1,22 @@
+"""Random draws made on the training device, so that a step never waits for the host."""
+
+import torch
+from torch import Tensor
+
+
+def permutation(count: int, like: Tensor) -> Tensor:
+    return torch.rand(count, device=like.device).argsort()
+
+
+def uniform(count: int, like: Tensor) -> Tensor:
+    return torch.rand(count, device=like.device, dtype=like.dtype)
+
+
+def beta(alpha: float, count: int, like: Tensor) -> Tensor:
+    """Draw from Beta(alpha, alpha), as the share of the first of two Gamma(alpha) draws.
+
+    Those underflow for a small alpha, so each is the logarithm of Gamma(alpha + 1) · U^(1/alpha).
+    """
+    shape = torch.full((2, count), alpha + 1, device=like.device)
+    gammas = torch._standard_gamma(shape).log() + (1 - torch.rand_like(shape)).log() / alpha
+    return (gammas[0] - gammas[1]).sigmoid().to(like.dtype)

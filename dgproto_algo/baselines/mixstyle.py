@@ -1,0 +1,38 @@
+"""MixStyle (Zhou et al., 2021)."""
+
+import torch
+from torch import Tensor
+
+from dgproto_algo.baselines import draws
+from dgproto_algo.baselines.erm import ERM
+
+EPSILON = 1e-6
+
+
+def mix_styles(z: Tensor, own: Tensor, other: Tensor) -> Tensor:
+    """Give each ``[D, H, W]`` a blend of its channel statistics and those of sample ``other``.
+
+    ``own`` ``[N]`` is the share it keeps. The statistics carry no gradient.
+    """
+    correction = int(z.shape[2] * z.shape[3] > 1)  # a single position has no sample variance
+    variance, mean = torch.var_mean(z.detach(), (2, 3), correction=correction, keepdim=True)
+    std, own = (variance + EPSILON).sqrt(), own.view(-1, 1, 1, 1)
+    scale = torch.lerp(std[other], std, own) / std
+    return torch.addcmul(torch.lerp(mean[other], mean, own) - mean * scale, z, scale)
+
+
+class MixStyle(ERM):
+    """ERM with styles mixed, in training only, after each stage between the stem and the last."""
+
+    name = "MixStyle"
+
+    def predict(self, x: Tensor) -> Tensor:
+        return self.head(self.featurizer(x, self._mix if self.training else None))
+
+    def _mix(self, stage: int, z: Tensor) -> Tensor:
+        if not 0 < stage < len(self.featurizer.widths) - 1:
+            return z
+        # A layer that sits this step out keeps all of its own style, which needs no branch.
+        active = draws.uniform(1, z) < self.hparams["mixstyle_p"]
+        own = torch.where(active, draws.beta(self.hparams["mixstyle_alpha"], len(z), z), 1)
+        return mix_styles(z, own, draws.permutation(len(z), z))

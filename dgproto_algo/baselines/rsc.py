@@ -1,0 +1,39 @@
+"""Representation self-challenging (Huang et al., 2020), as DomainBed defines it."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dgproto_algo.algorithm import Algorithm, Minibatches, Terms, joined
+
+
+def below_quantile(values: Tensor, quantile: float) -> Tensor:
+    """Mark what lies strictly below the interpolated quantile of the last dimension.
+
+    That quantile is above one of the values and at most the next, so the next serves as the bar.
+    """
+    position = round(quantile * (values.shape[-1] - 1), 9)
+    return values < values.kthvalue(math.ceil(position) + 1, dim=-1, keepdim=True).values
+
+
+class RSC(Algorithm):
+    """Mute the features that most support the label, in the samples that most rely on them."""
+
+    name = "RSC"
+
+    def objective(self, minibatches: Minibatches) -> Terms:
+        x, y = joined(minibatches)
+        features = self.features(x)
+        kept = self._kept(features.detach(), y[:, None])
+        return {"loss": F.cross_entropy(self.classifier(features * kept), y)}
+
+    @torch.no_grad()
+    def _kept(self, features: Tensor, y: Tensor) -> Tensor:
+        logits, pull_back = torch.func.vjp(self.classifier, features)[:2]
+        (gradient,) = pull_back(torch.zeros_like(logits).scatter(1, y, 1.0))
+        weak = below_quantile(gradient, 1 - self.hparams["rsc_f_drop_factor"])
+        muted = self.classifier(features * weak)
+        fall = (logits.softmax(dim=1) - muted.softmax(dim=1)).gather(1, y)[:, 0]
+        return weak | below_quantile(fall, 1 - self.hparams["rsc_b_drop_factor"])[:, None]

@@ -1,0 +1,60 @@
+"""Give one of DomainBed's algorithm classes our backbones and the runner's ``step()``."""
+
+import copy
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+from dgproto_algo.algorithm import Minibatches, Terms
+from dgproto_algo.backbones import Backbone, build_backbone, pool
+from dgproto_algo.backbones.small_cnn import LAYOUTS
+from dgproto_algo.hparams import Hparams
+
+
+class Featurizer(nn.Module):
+    """A backbone in the shape that DomainBed's algorithms expect: images to vectors."""
+
+    def __init__(self, backbone: Backbone, hparams: Hparams) -> None:
+        super().__init__()
+        self.backbone, self.n_outputs = backbone, backbone.n_outputs
+        self.dropout = nn.Dropout(hparams["resnet_dropout"] * backbone.takes_dropout)
+        self.activation = nn.Identity()  # URM replaces it
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.activation(self.dropout(pool(self.backbone(x))))
+
+
+def adapted(theirs: Any) -> type:
+    loaded: dict[int, Backbone] = {}  # Fish builds a network at every step
+
+    def featurizer(input_shape: Sequence[int], hparams: Hparams) -> Featurizer:
+        channels = input_shape[0]
+        if hparams["backbone"] in LAYOUTS or not hparams["pretrained"]:
+            return Featurizer(build_backbone(channels, hparams), hparams)
+        if channels not in loaded:
+            loaded[channels] = build_backbone(channels, hparams)
+        return Featurizer(copy.deepcopy(loaded[channels]), hparams)
+
+    networks = import_module("domainbed.networks")
+    # URM also checks that its featurizer is of one of DomainBed's classes.
+    our_networks = mock.patch.multiple(networks, Featurizer=featurizer, ResNet=Featurizer)
+
+    class Adapted(theirs):
+        resumable = False  # its state lies in attributes that we cannot know
+        batch_dependent = True  # for all we know
+        unlabeled: list[Tensor] | None = None
+
+        def __init__(self, *arguments: Any) -> None:
+            with our_networks:
+                super().__init__(*arguments)
+
+        def step(self, minibatches: Minibatches) -> Terms:
+            with our_networks:
+                values = self.update([(x.contiguous(), y) for x, y in minibatches], self.unlabeled)
+            return {name: torch.tensor(float(value)) for name, value in (values or {}).items()}
+
+    return Adapted

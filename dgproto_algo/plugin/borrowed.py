@@ -1,0 +1,95 @@
+"""A checkout's other algorithms (IRM, DANN, ...) in our runner: their classes and settings."""
+
+import functools
+import os
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from dgproto_algo.catalog import ALGORITHMS
+from dgproto_algo.errors import UserError, nearest, unknown
+from dgproto_algo.hparams import HPARAMS, Hparams, parse_overrides
+from dgproto_algo.hparams.resolve import apply_overrides, declared_values, search_seed
+from dgproto_algo.plugin.hook import is_checkout
+from dgproto_algo.training.config import RunConfig
+
+_THEIR_BACKBONE_KEYS = ("vit", "dinov2", "vit_attn_tune")
+
+
+def recipe(config: RunConfig) -> tuple[Hparams, Any]:
+    """Return a checked run's hyper-parameters and, unless the algorithm is ours, its factory."""
+    if config.algorithm in ALGORITHMS:
+        return config.resolved_hparams(), None
+    algorithms = _checkout_algorithms()
+    if algorithms is None:
+        error = unknown("algorithm", config.algorithm, ALGORITHMS)
+        if nearest(config.algorithm, ALGORITHMS, cutoff=0.8):
+            raise error
+        raise UserError(f"{error} (DomainBed's others need a checkout; set DOMAINBED_DIR)")
+    theirs = getattr(algorithms, config.algorithm, None)
+    if not (isinstance(theirs, type) and issubclass(theirs, algorithms.Algorithm)):
+        raise unknown("algorithm", config.algorithm, {*ALGORITHMS, *algorithms.ALGORITHMS})
+
+    from dgproto_algo.plugin.adapter import adapted
+
+    return _hparams(config), adapted(theirs)
+
+
+@functools.cache
+def own_keys(algorithm: str) -> set[str]:
+    """Return the hyper-parameters that this algorithm has and ERM lacks."""
+    if algorithm in ALGORITHMS:
+        return {name for name, hparam in HPARAMS.items() if hparam.algorithm == algorithm}
+    keys = recipe(RunConfig(algorithm=algorithm).checked())[0].keys()
+    return keys - _registry().default_hparams("ERM", "PACS") - declared_values("ERM", "PACS").keys()
+
+
+def _registry() -> ModuleType:
+    return import_module("domainbed.hparams_registry")
+
+
+def _checkout_algorithms() -> ModuleType | None:
+    """Import them from the path, or else from ``DOMAINBED_DIR`` or the working directory."""
+    spec = find_spec("domainbed")
+    if not (spec and is_checkout(spec.submodule_search_locations)):
+        folders = filter(None, [os.environ.get("DOMAINBED_DIR"), str(Path.cwd())])
+        root = next((f for f in folders if is_checkout([str(Path(f, "domainbed"))])), None)
+        if root is None:
+            return None
+        sys.path.append(root)
+        for name in [name for name in sys.modules if name.partition(".")[0] == "domainbed"]:
+            del sys.modules[name]  # the stand-in
+    try:
+        return import_module("domainbed.algorithms")
+    except ImportError as error:
+        raise UserError(f"DomainBed cannot be imported: {error}") from error
+
+
+def _hparams(config: RunConfig) -> Hparams:
+    """Take the paper's recipe, and from DomainBed what it sets apart for this algorithm."""
+    assert config.dataset is not None
+    registry = _registry()
+    seed = search_seed(config.hparams_seed, config.trial_seed)
+    dataset = "RotatedMNIST" if config.dataset == "RotatedDigits" else config.dataset
+    theirs, erm = (
+        registry.default_hparams(name, dataset)
+        if seed is None
+        else registry.random_hparams(name, dataset, seed)
+        for name in (config.algorithm, "ERM")
+    )
+    hparams = declared_values(config.algorithm, config.dataset, seed)
+    for name, value in theirs.items():
+        if name not in _THEIR_BACKBONE_KEYS and (name not in hparams or value != erm.get(name)):
+            hparams[name] = value.item() if hasattr(value, "item") else value
+    overrides = parse_overrides(config.hparams)
+    for name in overrides.keys() & hparams.keys():
+        if _kind(overrides[name]) != _kind(hparams[name]) and name in theirs:
+            raise UserError(f"{name} must be like its default, {hparams[name]!r}")
+    return apply_overrides(hparams, config.algorithm, config.dataset, overrides)
+
+
+def _kind(value: object) -> type:
+    return float if type(value) is int else type(value)

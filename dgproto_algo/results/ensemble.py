@@ -1,0 +1,111 @@
+"""Score an ensemble of finished runs from their saved logits, and write it as a run of its own."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load_file
+
+from dgproto_algo.errors import UserError, some
+from dgproto_algo.results.runfiles import Record, RunFolder, read_json
+
+# Members with another trial seed or split would have trained on this one's test images.
+_SHARED_ARGS = ("dataset", "test_envs", "trial_seed", "holdout_fraction", "uda_holdout_fraction")
+_SHARED_HPARAMS = ("noise_type", "noise_rate", "noisy_val")
+_COPIED = ("fingerprint", "weights_digest", "classes", "domains", "sizes", "differences")
+_FIGURES = {"val": "val", "id": "id", "in": "ood"}
+
+
+def ensemble_name(algorithms: Sequence[str], selection: str) -> str:
+    """``EoA`` is the paper's row: an ensemble of ERM's moving averages."""
+    members = "+".join(sorted(set(algorithms)))
+    if selection == "eoa":
+        return "EoA" if members == "ERM" else f"EoA({members})"
+    return f"Ensemble({members})"
+
+
+def score_ensemble(
+    members: Sequence[RunFolder], output: RunFolder, selection: str = "eoa"
+) -> Record:
+    """Sum the logits of each member's ``selection``, write ``output``, and return its summary."""
+    if len(members) < 2:
+        raise UserError("an ensemble takes at least two runs")
+    summaries = [_member_summary(member, selection) for member in members]
+    _check_members(members, summaries)
+    first = summaries[0]
+    algorithm = ensemble_name([s["args"]["algorithm"] for s in summaries], selection)
+    summary = {name: first[name] for name in _COPIED} | {
+        "args": first["args"] | {"algorithm": algorithm, "output_dir": str(output.path)},
+        "hparams": first["hparams"],
+        "members": [
+            {"run": os.path.relpath(member.path, output.path)}
+            | {name: summary[name] for name in ("args", "hparams")}
+            for member, summary in zip(members, summaries, strict=True)
+        ],
+        "selections": {selection: _figures(members, selection, first["domains"])},
+    }
+    with output.locked():
+        if output.done.exists() or output.settings.exists() or output.records.exists():
+            stored = read_json(output.summary) if output.summary.exists() else {}
+            if any(stored.get(name) != summary[name] for name in ("members", "selections")):
+                raise UserError(f"{output.path} holds a different run; choose another --output_dir")
+        output.write_json(output.summary, summary)
+        output.mark_done()
+    return summary
+
+
+def _member_summary(member: RunFolder, selection: str) -> Record:
+    if not (member.done.exists() and member.logits.exists()):
+        raise UserError(f"{member.path} is not a finished run of `dgproto train`")
+    summary = read_json(member.summary)
+    if selection not in summary["selections"]:
+        raise UserError(
+            f"{member.path} has no {selection} model; train it with {selection}: true, or pass "
+            f"--selection {' or '.join(summary['selections'])}"
+        )
+    return summary
+
+
+def _check_members(members: Sequence[RunFolder], summaries: list[Record]) -> None:
+    def shared(summary: Record) -> Record:
+        return (
+            {name: summary["args"][name] for name in _SHARED_ARGS}
+            | {name: summary["hparams"][name] for name in _SHARED_HPARAMS}
+            | {"data": summary["fingerprint"]}
+        )
+
+    seen: list[Any] = []
+    for member, summary in zip(members, summaries, strict=True):
+        if differing := [k for k, v in shared(summary).items() if v != shared(summaries[0])[k]]:
+            raise UserError(
+                f"{member.path} and {members[0].path} differ in {some(differing)}; members must "
+                "share their data, splits and labels"
+            )
+        identity = [summary["args"][name] for name in ("algorithm", "seed", "steps")]
+        if (identity := [*identity, summary["hparams"]]) in seen:
+            raise UserError(f"{member.path} repeats another member; give each its own --seed")
+        seen.append(identity)
+
+
+def _figures(members: Sequence[RunFolder], selection: str, domains: list[str]) -> Record:
+    totals: dict[str, Any] = {}
+    for member in members:
+        try:
+            arrays = load_file(member.logits)
+        except SafetensorError as error:
+            raise UserError(f"{member.logits} is damaged: {error}") from error
+        for key, logits in arrays.items():
+            owner, _, part = key.partition("/")
+            if owner == selection:
+                totals[part] = totals.get(part, 0) + logits.astype(np.float64)
+    by_domain: dict[str, dict[str, float]] = {figure: {} for figure in _FIGURES.values()}
+    for part in sorted(totals, key=lambda part: int(part.partition("/")[0])):
+        env, _, name = part.partition("/")
+        correct = totals[part].argmax(axis=1) == arrays[f"labels/{part}"]
+        by_domain[_FIGURES[name]][domains[int(env)]] = float(correct.mean())
+    return {
+        f"{figure}_acc": float(np.mean(list(values.values()))) if values else None
+        for figure, values in by_domain.items()
+    } | {f"{figure}_by_domain": values for figure, values in by_domain.items()}

@@ -1,0 +1,57 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from dgproto_algo import ERM
+from dgproto_algo.cli.main import main
+from dgproto_algo.data.generated import generate
+from dgproto_algo.data.splits import split_domain
+from dgproto_algo.hparams import seed_hash
+from tests.support import train
+
+EOA = {"eoa": True, "eoa_start": 2}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    root = tmp_path_factory.mktemp("members")
+    for seed in range(3):
+        train(root / str(seed), EOA, seed=seed, steps=15, checkpoint_freq=7)
+    train(root / "other trial", EOA, seed=3, trial_seed=1, steps=3)
+    train(root / "plain", seed=4, steps=1)
+    return root
+
+
+def ensemble(root, names, output):
+    return main(["ensemble", *(str(root / name) for name in names), "--output_dir", str(output)])
+
+
+def test_the_ensemble_sums_the_averaged_models_logits(runs, tmp_path):
+    assert ensemble(runs, "012", tmp_path) == ensemble(runs, "012", tmp_path) == 0
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    data, model = generate("RotatedDigits", None, 0), ERM((1, 28, 28), 10, 3, summary["hparams"])
+    indices, total = split_domain(450, seed_hash(0, 0), True, 0.2)["in"], 0
+    for name in "012":
+        model.load_state_dict(load_file(runs / name / "eoa.safetensors"))
+        total += model.predict(torch.tensor(data.pixels[indices]).permute(0, 3, 1, 2) / 255)
+    expected = (total.argmax(dim=1).numpy() == data.labels[indices]).mean()
+    assert (summary["args"]["algorithm"], len(summary["members"])) == ("EoA", 3)
+    assert summary["selections"]["eoa"]["ood_acc"] == expected
+
+
+@pytest.mark.parametrize(
+    ("names", "output", "cause"),
+    [
+        (["0", "other trial"], "new", "differ in trial_seed"),
+        (["0", "plain"], "new", "no eoa model"),
+        (["0", "0"], "new", "repeats"),
+        (["0", "missing"], "new", "not a finished run"),
+        (["0"], "new", "at least two"),
+        (["0", "1"], "2", "holds a different run"),
+    ],
+)
+def test_unsound_ensembles_are_refused(runs, names, output, cause, capsys):
+    assert ensemble(runs, names, runs / output) == 2
+    assert cause in capsys.readouterr().err

@@ -1,0 +1,169 @@
+import errno
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from dgproto_algo.catalog import ALGORITHMS
+from dgproto_algo.cli.main import main
+from dgproto_algo.data.feed import Images
+from dgproto_algo.training import resume, tensorfiles
+from dgproto_algo.training.loop import Trainer
+from tests.support import NOISE, contents, read_lines, train, train_flags, write_folders
+
+EVERYTHING = NOISE | {"swad": True, "eoa": True, "eoa_start": 3, "n_converge": 2}
+TIMINGS = ("seconds", "step_time", "args")
+
+
+def assert_same_run(folder, unbroken):
+    ours, theirs = contents(folder), contents(unbroken)
+    assert set(ours) == set(theirs) and not (folder / ".partial").exists()
+    for name in ours:
+        if name.endswith((".safetensors", ".csv")):
+            assert ours[name] == theirs[name], name
+        elif name.endswith(".jsonl"):
+            rows = [read_lines(run / name) for run in (folder, unbroken)]
+            rows = [[{k: v for k, v in r.items() if k not in TIMINGS} for r in run] for run in rows]
+            assert rows[0] == rows[1], name
+    models = [torch.load(run / "model.pkl")["model_dict"] for run in (folder, unbroken)]
+    assert_close(*models, rtol=0, atol=0)
+
+
+def signal_at(monkeypatch, batch, number):
+    """Raise the signal when the run prepares that batch, be it for training or for evaluation."""
+    calls, original = iter(range(10**6)), Images.prepared
+
+    def prepared(self, *arguments):
+        if next(calls) == batch:
+            signal.raise_signal(number)
+        return original(self, *arguments)
+
+    monkeypatch.setattr(Images, "prepared", prepared)
+
+
+@pytest.fixture(scope="module")
+def options(tmp_path_factory):
+    folders = write_folders(tmp_path_factory.mktemp("data"))
+    return {"dataset": "Folders", "data_dir": folders, "steps": 9}
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_every_algorithm_resumes_exactly(algorithm, options, tmp_path, monkeypatch):
+    options = options | {"algorithm": algorithm}
+    train(tmp_path / "unbroken", EVERYTHING, **options)
+    signal_at(monkeypatch, 13, signal.SIGTERM)
+    assert main(["train", *train_flags(tmp_path / "run", EVERYTHING, **options)]) == 143
+    assert not (tmp_path / "run" / "done").exists()
+    train(tmp_path / "run", EVERYTHING, **options)
+    assert "Resuming after step 5" in (tmp_path / "run" / "out.txt").read_text()
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+
+@pytest.mark.slow
+def test_a_signal_may_come_at_any_batch(options, tmp_path, monkeypatch):
+    options = options | {"algorithm": "ProtoCollab", "steps": 6}
+    train(tmp_path / "unbroken", EVERYTHING, **options)
+    for batch in [*range(18), 20, 26, 33]:
+        number, folder = resume.STOP_SIGNALS[batch % 4], tmp_path / str(batch)
+        with monkeypatch.context() as patch:
+            signal_at(patch, batch, number)
+            assert main(["train", *train_flags(folder, EVERYTHING, **options)]) == 128 + number
+        train(folder, EVERYTHING, **options)
+        assert_same_run(folder, tmp_path / "unbroken")
+
+
+def test_a_resnet_with_dropout_and_live_batch_norm_resumes_exactly(options, tmp_path, monkeypatch):
+    hparams = {"backbone": "resnet10t", "pretrained": False, "freeze_bn": False}
+    hparams, options = EVERYTHING | hparams | {"resnet_dropout": 0.5}, options | {"steps": 5}
+    train(tmp_path / "unbroken", hparams, **options)
+    signal_at(monkeypatch, 7, signal.SIGINT)
+    assert main(["train", *train_flags(tmp_path / "run", hparams, **options)]) == 130
+    train(tmp_path / "run", hparams, **options)
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+
+@pytest.mark.slow
+def test_sigkill_at_arbitrary_moments_and_during_a_save(options, tmp_path):
+    options = options | {"algorithm": "ProtoCollab", "steps": 60, "checkpoint_freq": 4}
+    train(tmp_path / "unbroken", EVERYTHING, **options)
+    folder, chance = tmp_path / "run", random.Random(0)
+    words = train_flags(folder, EVERYTHING, save_interval=0, **options)
+    saving = folder / ".partial" / "resume.safetensors"
+    for during_a_save in (False, True, False):
+        started = time.time_ns()
+        process = subprocess.Popen([sys.executable, "-m", "dgproto_algo", "train", *words])
+        state = folder / "resume.safetensors"
+        while process.poll() is None and not (
+            state.exists() and state.stat().st_mtime_ns > started
+        ):
+            time.sleep(0.005)
+        time.sleep(chance.uniform(0, 0.2))
+        while during_a_save and process.poll() is None:
+            process.send_signal(signal.SIGSTOP)
+            os.waitpid(process.pid, os.WUNTRACED)
+            if saving.parent.exists() and any(saving.parent.iterdir()):
+                break
+            process.send_signal(signal.SIGCONT)
+            time.sleep(0.002)
+        process.kill()
+        assert process.wait() == -signal.SIGKILL
+    train(folder, EVERYTHING, **options)
+    assert (folder / "out.txt").read_text().count("Resuming") == 3
+    assert_same_run(folder, tmp_path / "unbroken")
+
+
+def test_a_full_disk_leaves_the_last_save_usable(options, tmp_path, monkeypatch, capsys):
+    train(tmp_path / "unbroken", EVERYTHING, **options)
+    calls, original = iter(range(10**6)), tensorfiles.save_file
+
+    def save_file(tensors, path, header):
+        if next(calls) == 6:
+            path.write_bytes(b"half")
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        original(tensors, path, header)
+
+    monkeypatch.setattr(tensorfiles, "save_file", save_file)
+    words = train_flags(tmp_path / "run", EVERYTHING, save_interval=0, **options)
+    assert main(["train", *words]) == 1
+    assert "resume.safetensors: No space left on device" in capsys.readouterr().err
+    train(tmp_path / "run", EVERYTHING, **options)
+    assert "Resuming after step 3" in capsys.readouterr().out
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+
+def test_a_damaged_state_is_named_and_never_unpickled(options, tmp_path, monkeypatch, capsys):
+    signal_at(monkeypatch, 3, signal.SIGTERM)
+    main(["train", *train_flags(tmp_path, **options)])
+    torch.save({"step": Trainer}, tmp_path / "resume.safetensors")
+    assert main(["train", *train_flags(tmp_path, **options)]) == 2
+    assert "delete that file" in capsys.readouterr().err
+
+
+def test_the_default_interval_stretches_to_keep_saving_under_two_percent(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(resume.time, "monotonic", lambda: now[0])
+    clock = resume.SaveClock(None)
+    clock.saved(10)
+    now[0] = 499
+    assert not clock.due()
+    now[0] = 601
+    assert clock.due()
+
+
+def test_tensorboard_gets_each_checkpoint_once(options, tmp_path, monkeypatch):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    signal_at(monkeypatch, 8, signal.SIGTERM)
+    main(["train", *train_flags(tmp_path, tensorboard=True, **options)])
+    train(tmp_path, tensorboard=True, **options)
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("val_loss")
+    rows = read_lines(tmp_path / "curve.jsonl")
+    assert [(e.step, e.value) for e in events] == [
+        (row["step"], pytest.approx(row["val_loss"])) for row in rows
+    ]

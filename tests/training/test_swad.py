@@ -1,0 +1,175 @@
+import importlib.util
+import sys
+import types
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+from dgproto_algo.baselines.erm import ERM
+from dgproto_algo.training.loop import Trainer
+from dgproto_algo.training.selection import Swad
+from dgproto_algo.training.weights import snapshot
+from tests.support import read_lines, train
+
+SETTINGS = {"n_converge": 3, "n_tolerance": 6, "tolerance_ratio": 0.3}
+# Losses at steps 0, 10, 20, ..., and the first and last step of the average.
+CURVES = {
+    "early": ([5, 1, 1.1, 1.2, 1.3, 2, 2, 2, 2, 2, 2, 0.1, 0.1], (1, 40)),
+    "at the very start": ([1, 1.1, 1.2, 2, 2, 2, 2, 2, 2], (0, 20)),
+    "late": ([9, 8, 7, 6, 5, 1.3, 1.2, 1.1, 1.05, 1, 1.1, 1.2], (61, 110)),
+    "late, reaching back one": ([9, 8, 7, 6, 1.2, 1.1, 1, 1.1, 1.2, 1.2, 1.2, 1.2], (41, 110)),
+    "none": ([9, 8, 7, 6, 5, 4], (41, 50)),
+    "never ends": ([9, 8, 5, 1, 1.1, 1.2, 2, 2, 2, 2, 2, 1.2, 1.3], (21, 120)),
+    "cut off above the threshold": ([9, 8, 5, 1, 1.1, 1.2, 1.2, 1.2, 1.2, 1.2, 2, 2], (21, 90)),
+}
+
+
+def follow(losses, every=10):
+    """Return SWAD after random weights, those weights, and the most segments it ever held."""
+    model = torch.nn.Linear(3, 1, bias=False)
+    swad, history, held = Swad(model, SETTINGS), [], 0
+    for step in range(every * (len(losses) - 1) + 1):
+        history.append(model.weight.data.normal_().clone())
+        swad.sum.add()
+        if step % every == 0:
+            swad.at_checkpoint(step, losses[step // every])
+            valley = swad.valley
+            held = max(held, len([*valley.window, *filter(None, [valley.valley, valley.pending])]))
+    return swad, torch.stack(history), held
+
+
+@pytest.mark.parametrize(("losses", "steps"), CURVES.values(), ids=CURVES)
+def test_scripted_curves(losses, steps, capsys):
+    swad, history, _ = follow(losses)
+    choice = swad.choice()
+    assert choice.facts["steps"] == list(steps)
+    assert_close(choice.weights["weight"], history[steps[0] : steps[1] + 1].mean(dim=0))
+    assert ("never reached a valley" in capsys.readouterr().err) != choice.facts["converged"]
+
+
+@given(st.lists(st.sampled_from([1, 1.1, 1.25, 1.5, 2, 3]), min_size=1, max_size=40))
+def test_any_curve_gives_the_plain_mean_in_bounded_memory(losses):
+    swad, history, held = follow(losses, every=3)
+    segment = swad.valley.result()
+    assert_close(segment.mean["weight"], history[segment.first : segment.last + 1].mean(dim=0))
+    assert held <= 5
+
+
+@pytest.fixture
+def reference_segments(swad_checkout, monkeypatch):
+    """Return a function from losses to the segments that khanrc/swad averages, with repeats."""
+
+    class Model:
+        def __init__(self, source):
+            self.members, self.start_step, self.end_step = list(source.members), 0, source.end_step
+
+        def update_parameters(self, other, **steps):
+            self.members += other.members
+
+        cpu = cuda = lambda self: self
+
+    lib = types.SimpleNamespace(swa_utils=types.SimpleNamespace(AveragedModel=Model))
+    monkeypatch.setitem(sys.modules, "domainbed.lib", lib)
+    monkeypatch.setitem(sys.modules, "domainbed", types.SimpleNamespace(lib=lib))
+    spec = importlib.util.spec_from_file_location("swad", swad_checkout / "domainbed" / "swad.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+
+    def segments(losses):
+        evaluator = types.SimpleNamespace(logger=types.SimpleNamespace(error=print))
+        valley = module.LossValley(evaluator, **SETTINGS)
+        for index, loss in enumerate(losses):
+            segment = Model(types.SimpleNamespace(members=[index], end_step=index))
+            valley.update_and_evaluate(segment, None, loss, None)
+        return valley.get_final_model().members
+
+    return segments
+
+
+def our_segments(losses):
+    segment = follow(losses, every=1)[0].valley.result()
+    return set(range(segment.first, segment.last + 1))
+
+
+def test_ranges_are_the_reference_codes_away_from_the_ends_of_the_run(reference_segments):
+    random, compared = np.random.default_rng(0), 0
+    for _ in range(300):
+        steps = np.arange(30)
+        trend = 3 * np.exp(-steps / random.uniform(1, 4)) + 1 + random.uniform(0, 0.08) * steps
+        losses = (trend * random.normal(1, 0.08, 30)).tolist()
+        if 3 <= (follow(losses, every=1)[0].valley.converged_step or 0) < 24:
+            theirs, compared = reference_segments(losses), compared + 1
+            assert set(theirs) == our_segments(losses)
+    assert compared > 250
+
+
+def test_the_documented_differences_from_the_reference_code(reference_segments):
+    late = CURVES["late, reaching back one"][0]
+    assert reference_segments(late).count(6) == 3 and set(reference_segments(late)) == our_segments(
+        late
+    )
+    at_the_end = [9, 8, 7, 6, 5, 1, 1.1, 1.2]
+    assert set(reference_segments(at_the_end)) - our_segments(at_the_end) == {3, 4}
+    at_the_start = [1.3, 1.2, 1, 3, 1.1, 1.1, 1.1, 1.1, 1.1]
+    assert our_segments(at_the_start) - set(reference_segments(at_the_start)) == {1}
+
+
+@pytest.fixture
+def history(monkeypatch):
+    states, original = [], ERM.step
+
+    def step(self, minibatches):
+        terms = original(self, minibatches)
+        states.append(snapshot(self))
+        return terms
+
+    monkeypatch.setattr(ERM, "step", step)
+    return states
+
+
+def mean_of(states, name):
+    return torch.stack([state[name] for state in states]).mean(dim=0)
+
+
+def test_a_run_saves_the_plain_means_and_is_otherwise_unchanged(tmp_path, history):
+    options = {"steps": 24, "checkpoint_freq": 3}
+    selections = train(tmp_path, {"swad": True, "eoa": True, "eoa_start": 5}, **options)[
+        "selections"
+    ]
+    for name in ("swad", "eoa"):
+        first, last = selections[name]["steps"]
+        for key, saved in load_file(tmp_path / f"{name}.safetensors").items():
+            assert_close(saved, mean_of(history[first : last + 1], key))
+    rows = [row for row in read_lines(tmp_path / "curve.jsonl") if "eoa_val_acc" in row]
+    best = max(rows, key=lambda row: row["eoa_val_acc"])
+    assert selections["eoa"]["steps"] == [5, best["step"]]
+    assert selections["eoa"]["val_acc"] == best["eoa_val_acc"]
+    assert train(tmp_path / "plain", **options)["selections"].items() < selections.items()
+
+
+def test_stopping_at_the_valleys_end_is_recorded(tmp_path, monkeypatch):
+    original, (losses, _) = Trainer._validate, CURVES["early"]
+    monkeypatch.setattr(Trainer, "_validate", lambda t, e: (*original(t)[:2], losses[t.step]))
+    options = {"steps": 13, "checkpoint_freq": 1, "dataset": "Debug28"}
+    stopped = train(tmp_path / "stop", {"swad": True, "swad_stop": True}, **options)
+    whole = train(tmp_path / "whole", {"swad": True}, **options)
+    assert (stopped["stopped_early"], stopped["selections"]["last"]["step"]) == (True, 10)
+    assert (
+        not whole["stopped_early"] and whole["selections"]["swad"] == stopped["selections"]["swad"]
+    )
+
+
+def test_batch_norm_that_is_not_frozen_is_refreshed(tmp_path):
+    train(tmp_path, {"swad": True}, algorithm="ARM", dataset="Debug28", steps=3)
+    swad = load_file(tmp_path / "swad.safetensors")
+    last = torch.load(tmp_path / "model.pkl", weights_only=True)["model_dict"]
+    # The context network never changes: its true mean is the limit that three steps of momentum
+    # 0.1 have come 27% of the way to.
+    key = "context_net.1.running_mean"
+    assert_close(swad[key] * (1 - 0.9**3), last[key], atol=0.005, rtol=0)
+    assert last[key].abs().max() > 0.05
