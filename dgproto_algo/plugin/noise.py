@@ -52,7 +52,8 @@ class SourceDomain:
         """All of ``out`` is validation in DomainBed's loop, so ``noisy_val`` covers all of it."""
         labels, settings = labels_of(self.dataset), self.noise.settings
         protocol = self.noise.num_classes, settings["noise_type"], settings["noise_rate"]
-        parts, changes = {"val": out, "in": in_}, {}
+        parts = {"val": out, "in": in_}
+        changes: dict[int, int] = {}
         for name in ("in", "val") if settings.get("noisy_val") else ("in",):
             keys = parts[name].keys
             parts[name] = noisy = NoisyDataset(
@@ -84,6 +85,7 @@ class SourceDomain:
 
 
 def extend(datasets: ModuleType) -> None:
+    _patch_split(import_module("domainbed.lib.misc"))
     for member in list(vars(datasets).values()):
         is_dataset = isinstance(member, type) and issubclass(member, datasets.MultipleDomainDataset)
         if is_dataset and member.ENVIRONMENTS:
@@ -110,12 +112,9 @@ def _mark(dataset: Any, root: Any, test_envs: list[int], hparams: Hparams) -> No
             folder = getattr(domain, "root", None)
             name = Path(folder).name if folder else dataset.ENVIRONMENTS[env]
             dataset.datasets[env] = SourceDomain(domain, name, noise)
-    _patch_split()
 
 
-@functools.cache
-def _patch_split() -> None:
-    misc = import_module("domainbed.lib.misc")
+def _patch_split(misc: ModuleType) -> None:
     original = misc.split_dataset
 
     @functools.wraps(original)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from dgproto_algo.results.text import write_csv
 
 FORMAT = 1
 NOISE_COLUMNS = ("domain", "index", "path", "label", "noisy_label")
+_GAP = re.compile(r"[\s\ufeff]*")  # between records
 
 Record = dict[str, Any]
 
@@ -47,6 +49,9 @@ class RunFolder:
         self.logits = self.path / "logits.safetensors"
         self.resume = self.path / "resume.safetensors"
         self.tensorboard = self.path / "tensorboard"
+        # a sweep's
+        self.failure = self.path / "failure.txt"
+        self.slurm_job = self.path / "slurm_job.txt"
         self._lock = self.path / ".lock"
         self._scratch = self.path / ".partial"
 
@@ -142,3 +147,27 @@ def read_json(path: Path) -> Record:
     except ValueError as error:
         raise UserError(f"{path} is damaged: {error}") from error
     return check_format(document if isinstance(document, dict) else {}, path)
+
+
+def read_lines(path: Path) -> tuple[list[Record], bool]:
+    """Return the records of a JSON-lines file, and whether a torn last line was left out."""
+    try:
+        content = path.read_bytes()
+        text = content.decode(json.detect_encoding(content))
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
+    decode, records = json.JSONDecoder().raw_decode, []
+    position = _GAP.match(text).end()  # type: ignore[union-attr]
+    while position < len(text):
+        try:
+            record, position = decode(text, position)
+        except (ValueError, RecursionError):
+            if "\n" not in text[position:].rstrip():
+                return records, True
+            record = None
+        if not isinstance(record, dict):
+            line = text.count("\n", 0, position) + 1
+            raise UserError(f"{path} is damaged at line {line}")
+        records.append(record)
+        position = _GAP.match(text, position).end()  # type: ignore[union-attr]
+    return records, False

@@ -9,6 +9,7 @@ from typing import Any
 from dgproto_algo.catalog import dataset_info
 from dgproto_algo.data.layout import name_key
 from dgproto_algo.errors import UserError, unknown, warn
+from dgproto_algo.hparams import Hparams, parse_overrides, resolve
 from dgproto_algo.hparams.spec import BELOW_ONE, NON_NEGATIVE, integer, number, one_of
 
 TASKS = ("domain_generalization", "domain_adaptation")
@@ -74,7 +75,14 @@ class RunConfig:
             raise UserError(f"--device must be auto, cpu, cuda, cuda:N or mps, got {self.device!r}")
         if self.task == "domain_adaptation" and not self.uda_holdout_fraction:
             raise UserError("--task domain_adaptation needs --uda_holdout_fraction above 0")
-        return RunConfig(**values | {"dataset": dataset})
+        values["dataset"] = dataset
+        return RunConfig(**values)
+
+    def resolved_hparams(self) -> Hparams:
+        """Return the complete hyper-parameters of a checked run of one of our algorithms."""
+        assert self.dataset is not None
+        overrides = parse_overrides(self.hparams)
+        return resolve(self.algorithm, self.dataset, overrides, self.hparams_seed, self.trial_seed)
 
     def as_args(self) -> dict[str, Any]:
         return dataclasses.asdict(self) | {"test_envs": list(self.test_envs)}

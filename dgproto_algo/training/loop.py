@@ -80,8 +80,8 @@ class Trainer:
         step = self.step + 1
         if self.eoa is not None:
             self.eoa.before_step(step)
-        if self.run.config.task == "domain_adaptation" and not self.resumable:
-            self.algorithm.unlabeled = self.feed.unlabeled(step)  # only DomainBed's use them
+        if self.run.config.task == "domain_adaptation" and hasattr(self.algorithm, "unlabeled"):
+            self.algorithm.unlabeled = self.feed.unlabeled(step)
         self.terms.add(self._on_device(self.feed.fetch(step)))
         self.step = step
 

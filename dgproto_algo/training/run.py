@@ -1,6 +1,7 @@
 """Everything that one run works with, put together and checked before its folder is touched."""
 
 import dataclasses
+import functools
 import hashlib
 import random
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from dgproto_algo.data.dataset import DomainData
 from dgproto_algo.data.feed import Feed, Images
 from dgproto_algo.data.load import load_dataset
 from dgproto_algo.data.splits import Splits, check_splits, make_splits
-from dgproto_algo.errors import UserError
+from dgproto_algo.errors import UserError, some
 from dgproto_algo.hparams import Hparams
 from dgproto_algo.machine import cache_home
 from dgproto_algo.results.runfiles import RunFolder
@@ -39,10 +40,11 @@ class Run:
     weights_digest: str | None
 
     @classmethod
-    def prepare(cls, config: RunConfig, hparams: Hparams) -> "Run":
+    def prepare(cls, config: RunConfig, hparams: Hparams, data: DomainData | None = None) -> "Run":
+        """Load the data, unless it is given, and split it."""
         assert config.dataset is not None
         weights_digest = _file_digest(hparams["weights"])
-        data = load_dataset(
+        data = data or load_dataset(
             config.dataset,
             config.data_dir,
             hparams["image_size"],
@@ -68,14 +70,19 @@ class Run:
             "weights_digest": self.weights_digest,
         }
 
-    def differences_from(self, stored: dict[str, Any]) -> list[str]:
-        """Name the settings in which a stored run differs. Where files lie does not count."""
+    def refuse_another(self, stored: dict[str, Any]) -> None:
+        """Refuse the folder if its stored settings differ. Where files lie does not count."""
         mine, theirs = _identity(self.settings()), _identity(stored)
-        return [
+        differences = [
             f"{name} is {theirs[name]} there and {value} here"
             for name, value in mine.items()
             if theirs.get(name, value) != value
         ]
+        if differences:
+            raise UserError(
+                f"{self.folder.path} holds a different run ({some(differences, 3)}); "
+                "choose another --output_dir"
+            )
 
     def model_header(self) -> dict[str, Any]:
         """Return what ``model.pkl`` holds beside the weights."""
@@ -85,6 +92,7 @@ class Run:
             "model_num_classes": len(self.data.classes),
             "model_num_domains": len(self.splits.sources),
             "model_hparams": self.hparams,
+            "classes": self.data.classes,
         }
 
     def build(self, device: torch.device, factory: Factory | None = None) -> tuple[Any, Feed]:
@@ -130,7 +138,13 @@ def _file_digest(path: str | None) -> str | None:
     if path is None:
         return None
     try:
-        with Path(path).expanduser().open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        file = Path(path).expanduser()
+        return _digest_once(file.resolve(), file.stat().st_ctime_ns)
     except OSError as error:
         raise UserError(f"cannot read the weights file {path}: {error.strerror}") from error
+
+
+@functools.cache  # a sweep asks for each of its jobs
+def _digest_once(path: Path, changed: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]

@@ -5,8 +5,8 @@ from typing import Any
 
 from dgproto_algo import __version__
 from dgproto_algo.data.splits import changed_labels
-from dgproto_algo.errors import UserError, some
-from dgproto_algo.hparams import Hparams, parse_overrides, resolve
+from dgproto_algo.errors import UserError
+from dgproto_algo.hparams import Hparams
 from dgproto_algo.machine import keep_freed_memory
 from dgproto_algo.results.closing import closing_table
 from dgproto_algo.results.runfiles import Record, read_json
@@ -29,8 +29,7 @@ def train(
     config = config.checked()
     assert config.dataset is not None
     if hparams is None:
-        overrides, seeds = parse_overrides(config.hparams), (config.hparams_seed, config.trial_seed)
-        hparams = resolve(config.algorithm, config.dataset, overrides, *seeds)
+        hparams = config.resolved_hparams()
     device = choose_device(config.device)
     if device.type == "cpu":
         keep_freed_memory()
@@ -58,11 +57,7 @@ def _finished_summary(run: Run) -> Record | None:
     """Return the summary if the folder holds this run, finished. Refuse any other run's folder."""
     folder = run.folder
     if folder.settings.exists():
-        if differences := run.differences_from(read_json(folder.settings)):
-            raise UserError(
-                f"{folder.path} holds a different run ({some(differences, 3)}); "
-                "choose another --output_dir"
-            )
+        run.refuse_another(read_json(folder.settings))
     elif any(path.exists() for path in (folder.records, folder.model, folder.summary, folder.done)):
         raise UserError(f"{folder.path} holds a different run; choose another --output_dir")
     if not folder.done.exists():

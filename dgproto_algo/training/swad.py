@@ -81,5 +81,7 @@ class LossValley:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "LossValley":
-        segments = {name: segment_from(state[name]) for name in ("valley", "pending")}
-        return cls(**state | segments | {"window": [Segment(**s) for s in state["window"]]})
+        restored = cls(**state)
+        restored.window = [Segment(**segment) for segment in state["window"]]
+        restored.valley, restored.pending = map(segment_from, (state["valley"], state["pending"]))
+        return restored

@@ -88,3 +88,16 @@ def save_model_pkl(
             torch.save({"format": FORMAT, **header, "model_dict": _on_host(weights)}, partial)
         except RuntimeError as error:  # PyTorch's writer does not pass the system's reason on
             raise OSError("the write failed; is the disk full?") from error
+
+
+def load_model_pkl(path: Path) -> dict[str, Any]:
+    """Read a ``model.pkl`` of ours or of DomainBed's loop, refusing all but tensors and values."""
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # whatever an arbitrary file provokes in the reader
+        raise UserError(
+            f"{path} is damaged, or holds more than tensors and values ({type(error).__name__})"
+        ) from error
+    if not isinstance(saved, dict) or not {"args", "model_dict", "model_hparams"} <= saved.keys():
+        raise UserError(f"{path} is not a model file of DomainBed's layout")
+    return check_format(saved, path) if "format" in saved else saved

@@ -1,0 +1,52 @@
+"""Make tables from the runs below a folder, ours and DomainBed's."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from dgproto_algo.errors import UserError
+
+_SUFFIXES = {
+    "text": ".txt",
+    "csv": ".csv",
+    "json": ".json",
+    "latex": ".tex",
+    "markdown": ".md",
+    "html": ".html",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    # fmt: off
+    add = parser.add_argument
+    add("--input_dir", nargs="+", required=True, help="searched at any depth")
+    add("--format", choices=_SUFFIXES, help="default: by the suffix of --output, or else text")
+    add("--latex", dest="format", action="store_const", const="latex", help="--format latex")
+    add("--output", help="a file to write, instead of printing")
+    add("--table", type=int, choices=range(1, 7), help="one of the paper's tables, in its layout")
+    add("--paper", action="store_true", help="with --table: show the paper's figures alongside")
+    add("--selection", nargs="+",
+        help="of iid, leave_one_out, oracle, swad, eoa and last (default: all but last)")
+    add("--spread", default="domainbed", help="domainbed (default), sem or std")
+    add("--digits", type=int, choices=range(7), help="decimals (default: 1; with --table: 2)")
+    # fmt: on
+
+
+def run(args: argparse.Namespace) -> None:
+    from dgproto_algo.results.report import DEFAULT_SELECTIONS, Report
+    from dgproto_algo.results.tables import Style
+
+    if args.paper and not args.table:
+        raise UserError("--paper needs --table")
+    output = Path(args.output).expanduser() if args.output else None
+    if output and not output.parent.is_dir():
+        raise UserError(f"--output: the folder {output.parent} does not exist")
+    by_suffix = {suffix: name for name, suffix in _SUFFIXES.items()}
+    format = args.format or by_suffix.get(output.suffix.lower() if output else "", "text")
+    style = Style(args.spread, (2 if args.table else 1) if args.digits is None else args.digits)
+    selections = args.selection or DEFAULT_SELECTIONS
+    text = Report.of(args.input_dir, selections, style, args.table, args.paper).render(format)
+    if output:
+        output.write_text(text, "utf-8", "backslashreplace")
+    else:
+        sys.stdout.write(text)

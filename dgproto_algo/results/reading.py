@@ -1,0 +1,182 @@
+"""Find the finished runs below a folder, ours and DomainBed's, and keep what tables need."""
+
+import itertools
+import math
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dgproto_algo.catalog import DATASETS
+from dgproto_algo.errors import UserError, some, warn
+from dgproto_algo.results.runfiles import Record, RunFolder, read_json, read_lines
+from dgproto_algo.results.setting import Pairs, Setting, setting_of
+
+_MARKERS = {"results.jsonl", "summary.json", "run.json", "out.txt", "failure.txt", "slurm_job.txt"}
+
+
+@dataclass(slots=True)
+class FinishedRun:
+    """One run, without the bulk of its records.
+
+    Attributes:
+        pinned: see :func:`setting_of`.
+        optimiser: its learning rate, batch size and weight decay.
+        in_acc, out_acc: ``[records, domains]``; NaN where a figure is missing or void.
+        every_step: whether the records cover every checkpoint.
+        selections: the summary's, for our runs.
+    """
+
+    path: str
+    setting: Setting
+    pinned: Pairs
+    trial: int
+    held_out: tuple[int, ...]
+    hparams_seed: int
+    optimiser: tuple[float | None, ...]
+    steps: list[int]
+    in_acc: NDArray[np.float64]
+    out_acc: NDArray[np.float64]
+    every_step: bool
+    selections: dict[str, Record] = field(default_factory=dict)
+    differences: tuple[str, ...] = ()
+
+
+@dataclass
+class Found:
+    runs: list[FinishedRun] = field(default_factory=list)
+    unfinished: list[str] = field(default_factory=list)
+    damaged: list[str] = field(default_factory=list)
+
+
+def find_runs(input_dirs: Iterable[str | os.PathLike[str]]) -> Found:
+    """Read every run at any depth. What cannot be used is named in a warning."""
+    found = Found()
+    seen: set[str] = set()
+    for input_dir in input_dirs:
+        root = Path(input_dir).expanduser()
+        if not root.is_dir():
+            raise UserError(f"--input_dir {root} is not a folder")
+        for folder in _run_folders(root, seen):
+            _read_into(found, folder)
+    if found.unfinished:
+        warn(f"leaving out {len(found.unfinished)} unfinished runs: {some(found.unfinished, 3)}")
+    return found
+
+
+def _run_folders(root: Path, seen: set[str]) -> Iterator[RunFolder]:
+    for path, folders, files in os.walk(root, followlinks=True, onerror=lambda e: warn(str(e))):
+        real = os.path.realpath(path)
+        folders[:] = [] if real in seen else sorted(f for f in folders if not f.startswith("."))
+        if real not in seen and not _MARKERS.isdisjoint(files):
+            yield RunFolder(path)
+        seen.add(real)
+
+
+def _read_into(found: Found, folder: RunFolder) -> None:
+    if not folder.done.exists():
+        found.unfinished.append(str(folder.path))
+        return
+    ours = folder.summary.exists() or folder.settings.exists()
+    try:
+        found.runs.append(_read_ours(folder) if ours else _read_domainbeds(folder))
+        return
+    except UserError as error:
+        problem = str(error)
+    except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
+        problem = f"{folder.summary if ours else folder.records} is damaged ({error!r})"
+    found.damaged.append(str(folder.path))
+    warn(f"skipping a run: {problem}")
+
+
+def _read_ours(folder: RunFolder) -> FinishedRun:
+    summary = read_json(folder.summary)
+    records: list[Record] = []
+    if "members" not in summary:
+        try:
+            records = _whole_attempt(folder, summary["selections"]["last"]["step"] + 1)
+        except (UserError, KeyError, TypeError) as error:
+            warn(f"skipping {folder.records} and using the summary alone: {error}")
+    run = _finished(folder, summary, records, tuple(summary["domains"]), summary["args"]["steps"])
+    run.every_step = summary["args"].get("eval_all", False)
+    for name, chosen in summary["selections"].items():
+        ood = chosen["ood_acc"]
+        if not all(0 <= x <= 1 for x in (chosen["val_acc"], chosen["id_acc"], ood or 0)):
+            raise UserError(f"{folder.summary} has an accuracy outside [0, 1] for {name}")
+        run.selections[name] = {
+            k: chosen.get(k) for k in ("val_acc", "id_acc", "ood_acc", "converged")
+        }
+    run.differences = tuple(summary.get("differences", ()))
+    return run
+
+
+def _read_domainbeds(folder: RunFolder) -> FinishedRun:
+    records = _whole_attempt(folder, None)
+    first = records[0]
+    count = next(env for env in itertools.count() if f"env{env}_out_acc" not in first)
+    if not count or any(not 0 <= env < count for env in first["args"]["test_envs"]):
+        raise UserError(f"{folder.records} has no accuracy for its held-out domain")
+    info = DATASETS.get(first["args"]["dataset"])
+    known = info.domains if info and len(info.domains) == count else ()
+    domains = known or tuple(f"env{env}" for env in range(count))
+    return _finished(folder, first, records, domains, records[-1]["step"] + 1)
+
+
+def _whole_attempt(folder: RunFolder, steps: int | None) -> list[Record]:
+    """Return the last complete attempt's records: a rerun of DomainBed appends to the old ones."""
+    records, torn = read_lines(folder.records)
+    attempts: list[list[Record]] = []
+    taken: set[int] = set()
+    for record in records:
+        if not isinstance(record["step"], int):
+            raise UserError(f"{folder.records} has the step {record['step']!r}")
+        if not attempts or record["step"] in taken or record["args"] != attempts[-1][0]["args"]:
+            attempts.append([])
+            taken = set()
+        attempts[-1].append(record)
+        taken.add(record["step"])
+    for attempt in reversed(attempts):
+        attempt.sort(key=lambda record: record["step"])
+        # Without --steps only `done` vouches for the end, and it does not vouch for a torn file.
+        budget = steps or attempt[0]["args"].get("steps")
+        longest = not torn and len(attempt) == max(map(len, attempts))
+        if attempt[-1]["step"] + 1 == budget if budget else longest:
+            if torn:
+                warn(f"{folder.records} ends in a torn line, after its last step")
+            if len(attempts) > 1:
+                warn(f"{folder.records} holds {len(attempts)} attempts; using the last whole one")
+            return attempt
+    raise UserError(f"{folder.records} is damaged: it stops before the run's last step")
+
+
+def _finished(
+    folder: RunFolder, source: Record, records: list[Record], domains: tuple[str, ...], steps: int
+) -> FinishedRun:
+    args = source["args"]
+    setting, pinned = setting_of(source, domains, steps)
+    keys = [f"env{env}_{part}_acc" for part in ("in", "out") for env in range(len(domains))]
+    table = np.array([[r.get(key) for key in keys] for r in records], dtype=float)
+    table = table.reshape(len(records), len(keys))
+    if ((table < 0) | (table > 1)).any():
+        raise UserError(f"{folder.records} has an accuracy outside [0, 1]")
+    # A diverged model still predicts some class, and so has an accuracy.
+    table[[not math.isfinite(r.get("loss") or 0) for r in records]] = np.nan
+    if "fingerprint" not in source and np.isnan(table[:, len(domains) :]).any():
+        warn(f"{folder.records} has NaN or missing figures; those steps cannot be selected")
+    hparams = source.get("hparams", {})
+    return FinishedRun(
+        path=str(folder.path),
+        setting=setting,
+        pinned=pinned,
+        trial=int(args["trial_seed"]),
+        held_out=tuple(sorted(map(int, args["test_envs"]))),
+        hparams_seed=int(args["hparams_seed"]),
+        optimiser=tuple(hparams.get(name) for name in ("lr", "batch_size", "weight_decay")),
+        steps=[record["step"] for record in records],
+        in_acc=table[:, : len(domains)],
+        out_acc=table[:, len(domains) :],
+        every_step=True,
+    )

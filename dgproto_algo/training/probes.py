@@ -1,0 +1,57 @@
+"""Look inside a trained model: its features on held-out images, and where CBAM attends."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from dgproto_algo.data.feed import Images
+from dgproto_algo.data.load import load_dataset
+from dgproto_algo.data.splits import make_splits
+from dgproto_algo.errors import UserError
+from dgproto_algo.machine import cache_home
+from dgproto_algo.results.runfiles import Record, RunFolder
+from dgproto_algo.training.evaluation import batch_plan
+from dgproto_algo.training.trained import TrainedModel
+
+
+@torch.no_grad()
+def held_out_features(
+    model: TrainedModel, folder: RunFolder, summary: Record, data_dir: str | None, most: int
+) -> tuple[Any, Any]:
+    """Return what the classifier sees of at most ``most`` OOD test images, and their labels."""
+    args, hparams = summary["args"], summary["hparams"]
+    if not args["test_envs"]:
+        raise UserError(f"{folder.path} holds no domain out")
+    data = load_dataset(
+        args["dataset"],
+        data_dir or args["data_dir"],
+        hparams["image_size"],
+        args["trial_seed"],
+        None if args["no_cache"] else cache_home(),
+        args["skip_unreadable"],
+    )
+    if data.fingerprint != summary["fingerprint"]:
+        raise UserError(f"the data is not what {folder.path} was trained on; see --data_dir")
+    fractions = args["holdout_fraction"], args["uda_holdout_fraction"]
+    splits = make_splits(data, args["test_envs"], args["trial_seed"], hparams, *fractions)
+    indices = np.concatenate([splits.parts[part] for part in splits.of_held_out("in")])
+    indices = np.random.RandomState(0).permutation(indices)[:most]
+    device = next(model.parameters()).device
+    images, features = Images(data, model.mean, model.std, device), []
+    batches = batch_plan(model, len(indices), device)
+    with model.algorithm.classifier.register_forward_pre_hook(lambda _, x: features.append(x[0])):
+        for batch in batches:
+            model(images[indices[batch]])
+    return torch.cat(features).cpu().numpy(), data.labels[indices[np.concatenate(batches)]]
+
+
+@torch.no_grad()
+def spatial_attention(model: TrainedModel, pixels: Any) -> tuple[Any, Any]:
+    """Return CBAM's spatial gate ``[N, H, W]`` on RGB bytes, and the class probabilities."""
+    cbam, gates = getattr(model.algorithm, "cbam", None), []
+    if cbam is None:
+        raise UserError(f"{model.algorithm.name} has no CBAM; attention is ProtoCollab's")
+    with cbam.spatial.register_forward_hook(lambda _, x, out: gates.append(2 * out.sigmoid())):
+        logits = model(model.from_pixels(pixels).to(cbam.spatial.weight.device))
+    return gates[0][:, 0].cpu().numpy(), logits.softmax(dim=1).cpu().numpy()

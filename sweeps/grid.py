@@ -1,0 +1,153 @@
+"""Read a grid file into blocks of runs. ``docs/sweeps.md`` describes the format."""
+
+import dataclasses
+import itertools
+import json
+import tomllib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dgproto_algo.errors import UserError, unknown
+from dgproto_algo.hparams import Hparams
+from dgproto_algo.hparams.spec import FLAG, TEXT, integer
+
+FORMAT = 1
+SHIPPED = Path(__file__).parent
+
+
+@dataclass(frozen=True)
+class Block:
+    """The product of datasets, algorithms, hyper-parameters, held-out domains and trials."""
+
+    datasets: list[str]
+    algorithms: list[str]
+    trials: int = 3
+    test_envs: Any = "each"
+    hparams: Hparams = field(default_factory=dict)
+    variants: list[Hparams] = field(default_factory=lambda: [{}])
+    vary: dict[str, list[Any]] = field(default_factory=dict)
+    n_hparams: int = 1
+    n_hparams_from: int = 0
+    ensemble: int = 1
+    steps: int | None = None
+    checkpoint_freq: int | None = None
+    holdout_fraction: float = 0.2
+    uda_holdout_fraction: float = 0.0
+    task: str = "domain_generalization"
+    eval_all: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("datasets", "algorithms"):
+            for value in _list(name, getattr(self, name)):
+                TEXT.check(f"each of {name}", value)
+        for name, least in (
+            ("trials", 1),
+            ("n_hparams", 1),
+            ("n_hparams_from", 0),
+            ("ensemble", 1),
+        ):
+            object.__setattr__(self, name, integer(least).check(name, getattr(self, name)))
+        if self.n_hparams_from >= self.n_hparams:
+            raise UserError("n_hparams_from must be below n_hparams")
+        FLAG.check("eval_all", self.eval_all)
+        _table("hparams", self.hparams)
+        for variant in _list("variants", self.variants):
+            _table("each of variants", variant)
+        for name, values in _table("vary", self.vary).items():
+            _list(f"vary.{name}", values)
+        if self.test_envs not in ("each", "pairs", "none"):
+            _list('test_envs, unless it is "each", "pairs" or "none",', self.test_envs)
+
+    def hparam_sets(self) -> list[Hparams]:
+        return [
+            self.hparams | variant | dict(zip(self.vary, values, strict=True))
+            for variant in self.variants
+            for values in itertools.product(*self.vary.values())
+        ]
+
+
+_BLOCK_KEYS = [member.name for member in dataclasses.fields(Block)]
+_FILE_KEYS = ("format", "description", "include", "runs")
+
+
+def _list(name: str, value: Any) -> list[Any]:
+    if not isinstance(value, list) or not value:
+        raise UserError(f"{name} must be a list in square brackets, and not empty; got {value!r}")
+    return value
+
+
+def _table(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise UserError(f"{name} must be a table, such as {{ lr = 1e-4 }}; got {value!r}")
+    return value
+
+
+def shipped_grids() -> list[str]:
+    return sorted(path.stem for path in SHIPPED.glob("*.toml"))
+
+
+def find_grid(name: str, beside: Path = Path()) -> Path:
+    """Return the file that ``name`` stands for: a shipped grid's name, or a path."""
+    if name in shipped_grids():
+        return SHIPPED / f"{name}.toml"
+    path = beside / Path(name).expanduser()
+    if path.is_file():
+        return path
+    if path.suffix or len(Path(name).parts) > 1:
+        raise UserError(f"the grid file {path} does not exist")
+    raise unknown("grid", name, shipped_grids())
+
+
+def load_grid(name: str, beside: Path = Path(), above: tuple[Path, ...] = ()) -> list[Block]:
+    path = find_grid(name, beside)
+    if path.resolve() in above:
+        raise UserError(f"{path} includes itself")
+    try:
+        content = path.read_bytes()
+        text = content.decode(json.detect_encoding(content))
+        document = json.loads(text) if path.suffix.lower() == ".json" else tomllib.loads(text)
+        names, blocks = _interpret(_table("a grid", document))
+    except (ValueError, OSError) as error:
+        raise UserError(f"{path}: {error}") from error
+    included = [load_grid(str(other), path.parent, (*above, path.resolve())) for other in names]
+    return [*itertools.chain(*included), *blocks]
+
+
+def _interpret(document: dict[str, Any]) -> tuple[list[str], list[Block]]:
+    """Return the grids that a file includes, and its own blocks."""
+    version = integer(1).check("format", document.get("format", FORMAT))
+    if version > FORMAT:
+        raise UserError(f"format {version} is from a newer dgproto; upgrade to read it")
+    common = {key: _listed(key, value) for key, value in document.items() if key not in _FILE_KEYS}
+    names = (
+        _list("include", _listed("include", document["include"])) if "include" in document else []
+    )
+    if "runs" not in document and names:
+        if common and "datasets" not in common:
+            raise UserError(f"{', '.join(common)} would not apply to included grids; use flags")
+        return names, [_block(common)] if common else []
+    blocks = []
+    for own in _list("runs", document.get("runs", [{}])):
+        own = {key: _listed(key, value) for key, value in _table("each of runs", own).items()}
+        hparams = _table("hparams", common.get("hparams", {})) | _table(
+            "hparams", own.get("hparams", {})
+        )
+        blocks.append(_block(common | own | {"hparams": hparams}))
+    return names, blocks
+
+
+def _listed(key: str, value: Any) -> Any:
+    """Let one name stand for a list of one."""
+    single = key in ("datasets", "algorithms", "include") and isinstance(value, str)
+    return [value] if single else value
+
+
+def _block(values: dict[str, Any]) -> Block:
+    for key in values:
+        if key not in _BLOCK_KEYS:
+            raise unknown("key", key, [*_BLOCK_KEYS, *_FILE_KEYS])
+    for key in ("datasets", "algorithms"):
+        if key not in values:
+            raise UserError(f"{key} is missing")
+    return Block(**values)

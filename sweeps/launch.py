@@ -1,0 +1,78 @@
+"""Run what a plan still lacks."""
+
+import contextlib
+import shlex
+import signal
+import threading
+from collections.abc import Iterator
+
+from dgproto_algo.progress import progress_bar
+from dgproto_algo.results.ensemble import score_ensemble
+from dgproto_algo.results.runfiles import RunFolder
+from dgproto_algo.results.setting import pairs_text
+from sweeps import preflight
+from sweeps.launchers import Options, launcher_module
+from sweeps.launchers.on_slurm import in_queue
+from sweeps.plan import Plan, train_flags
+from sweeps.status import job_status, status_text
+from sweeps.task import Task
+
+
+def describe(plan: Plan) -> str:
+    """List the jobs, with their number and the disk they need."""
+    jobs = list(plan.jobs.values())
+    todo = [job for job in jobs if not job.folder.done.exists()]
+    lines = [f"{job.name}  {pairs_text(tuple(job.changes.items()))}".rstrip() for job in jobs]
+    ensembles = f" and {len(plan.ensembles)} ensembles of them" if plan.ensembles else ""
+    lines.append(f"{len(jobs)} jobs{ensembles}; {len(todo)} to run, in {preflight.disk_text(todo)}")
+    return "\n".join(lines)
+
+
+def report_status(plan: Plan) -> str:
+    queued = in_queue([job.folder for job in plan.jobs.values() if not job.folder.done.exists()])
+    text = status_text([job_status(job, queued) for job in plan.jobs.values()])
+    scored = sum(RunFolder(path).done.exists() for path in plan.ensembles)
+    return f"{text}\n{scored} of {len(plan.ensembles)} ensembles scored" if plan.ensembles else text
+
+
+def launch(plan: Plan, options: Options) -> int:
+    """Check every job, run those that are not done, and return 1 if any of them failed."""
+    launcher = launcher_module(options.launcher)
+    jobs = list(plan.jobs.values())
+    todo = [job for job in jobs if not job.folder.done.exists()]
+    preflight.check_disk(todo, options.output_dir)
+    print(f"Checking {len(jobs)} jobs; {len(todo)} are left to run", flush=True)
+    preflight.check_jobs(jobs)
+    tasks = [
+        Task(train_flags(job.config), job.config.output_dir, options.cpus_per_job, options.retries)
+        for job in todo
+    ]
+    failed = 0
+    if tasks:
+        options.output_dir.mkdir(parents=True, exist_ok=True)
+        ended = contextlib.closing(launcher.run(tasks, options))
+        bar = progress_bar("Sweep", len(tasks), "job", disable=options.no_wait)
+        with _sigterm_as_interrupt(), ended as tasks_ending, bar:
+            for task in tasks_ending:
+                failed += not RunFolder(task.output_dir).done.exists()
+                bar.set_postfix(failed=failed, refresh=False)
+                bar.update()
+    for path, members in plan.ensembles.items():
+        if not RunFolder(path).done.exists() and all(job.folder.done.exists() for job in members):
+            score_ensemble([job.folder for job in members], RunFolder(path))
+    print(report_status(plan))
+    print(f"For the tables: dgproto collect --input_dir {shlex.quote(str(options.output_dir))}")
+    return int(failed > 0)
+
+
+@contextlib.contextmanager
+def _sigterm_as_interrupt() -> Iterator[None]:
+    """Let jobs save before the launcher exits, as on Ctrl-C."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before or signal.SIG_DFL)

@@ -1,0 +1,40 @@
+"""Each launcher's ``run(tasks, options)`` yields every task as it ends, done or not."""
+
+from dataclasses import dataclass, field
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+
+from dgproto_algo.errors import UserError
+
+# Each launcher's module, and the package that it needs.
+LAUNCHERS = {
+    "local": ("local", None),
+    "ray": ("on_ray", "ray"),
+    "slurm": ("on_slurm", "submitit"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The flags of ``sweeps launch`` that say where jobs run, under their names."""
+
+    output_dir: Path
+    launcher: str = "local"
+    device: str = "auto"
+    jobs: int | None = None
+    jobs_per_gpu: int = 2
+    cpus_per_job: int = 1
+    retries: int = 2
+    ray_address: str | None = None
+    time_limit: int = 240
+    slurm_option: list[str] = field(default_factory=list)
+    no_wait: bool = False
+
+
+def launcher_module(name: str) -> ModuleType:
+    module, package = LAUNCHERS[name]
+    if package and find_spec(package) is None:
+        raise UserError(f"--launcher {name} needs `pip install {package}`")
+    return import_module(f"sweeps.launchers.{module}")

@@ -1,0 +1,56 @@
+"""A pool of processes on this machine: several to each visible GPU, or one to each core."""
+
+import os
+import queue
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+
+from dgproto_algo.errors import UserError
+from dgproto_algo.machine import usable_cores
+from sweeps.launchers import Options
+from sweeps.task import Task
+
+_MEMORY_PER_CPU_JOB = 4 * 2**30  # a ResNet-50 at the paper's batch
+
+
+def visible_gpus() -> list[str]:
+    """Return the GPUs as a child's ``CUDA_VISIBLE_DEVICES`` must name them."""
+    import torch
+
+    count, chosen = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return chosen.split(",")[:count] if chosen else [str(index) for index in range(count)]
+
+
+def slots(options: Options) -> list[dict[str, str]]:
+    """Return the environment of each job that runs at one time."""
+    gpus = visible_gpus() if options.device in ("auto", "cuda") else []
+    if gpus:
+        count = options.jobs or len(gpus) * options.jobs_per_gpu
+        return [{"CUDA_VISIBLE_DEVICES": gpus[index % len(gpus)]} for index in range(count)]
+    if options.device == "cuda":
+        raise UserError("--device cuda: PyTorch sees no GPU")
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    fitting = min(usable_cores() // options.cpus_per_job, memory // _MEMORY_PER_CPU_JOB)
+    return [{}] * (options.jobs or max(fitting, 1))
+
+
+def run(tasks: Sequence[Task], options: Options) -> Iterator[Task]:
+    free: queue.SimpleQueue[dict[str, str]] = queue.SimpleQueue()
+    for slot in slots(options):
+        free.put(slot)
+
+    def work(task: Task) -> Task:
+        slot = free.get()
+        try:
+            task.run(slot)
+        finally:
+            free.put(slot)
+        return task
+
+    with ThreadPoolExecutor(free.qsize()) as pool:
+        try:
+            for future in as_completed([pool.submit(work, task) for task in tasks]):
+                yield future.result()
+        finally:
+            for task in tasks:
+                task.stop()

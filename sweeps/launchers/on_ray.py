@@ -1,0 +1,75 @@
+"""Jobs as Ray tasks, on a running cluster or on a private instance started for the sweep."""
+
+import os
+import socket
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+from dgproto_algo.errors import UserError
+from dgproto_algo.results.runfiles import RunFolder
+from sweeps.launchers import Options
+from sweeps.task import Task, record_failure
+
+_PROXY_KEYS = ("http_proxy", "no_proxy")
+
+
+def _run_task(task: Task, environment: dict[str, str]) -> None:
+    task.run(environment)
+
+
+def _connect(options: Options) -> tuple[Any, dict[str, str]]:
+    """Return Ray, connected, and what jobs must put back in their environment."""
+    address = options.ray_address or os.environ.get("RAY_ADDRESS")
+    if address and address != "local":
+        import ray
+
+        try:
+            ray.init(address=address, log_to_driver=False)
+        except ConnectionError as error:
+            raise UserError(f"cannot reach a Ray cluster at {address}: {error}") from error
+        return ray, {}
+    # A private instance stays on loopback. Ray asks cloud providers' metadata services who it is
+    # even with usage statistics off, so its HTTP goes to a local port on which nothing listens.
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        private = {
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "http_proxy": f"http://127.0.0.1:{unused.getsockname()[1]}",
+            "no_proxy": "127.0.0.1,localhost",
+        }
+        with mock.patch.dict(os.environ, private):
+            import ray
+
+            ray.init(address="local", include_dashboard=False, log_to_driver=False)
+    return ray, {key: os.environ.get(key, os.environ.get(key.upper(), "")) for key in _PROXY_KEYS}
+
+
+def run(tasks: Sequence[Task], options: Options) -> Iterator[Task]:
+    ray, environment = _connect(options)
+    try:
+        cluster = ray.cluster_resources()
+        on_gpu = options.device == "cuda" or (options.device == "auto" and cluster.get("GPU"))
+        if options.device == "cuda" and not cluster.get("GPU"):
+            print("The cluster has no GPU yet; jobs wait for one", flush=True)
+        remote = ray.remote(_run_task).options(
+            num_cpus=options.cpus_per_job,
+            num_gpus=1 / options.jobs_per_gpu if on_gpu else 0,
+            max_retries=options.retries,  # for a lost worker or node; the run then resumes
+        )
+        waiting, running = list(reversed(tasks)), {}
+        while waiting or running:
+            while waiting and len(running) < (options.jobs or len(tasks)):
+                task = waiting.pop()
+                running[remote.remote(task, environment)] = task
+            (ended,), _ = ray.wait(list(running))
+            task = running.pop(ended)
+            try:
+                ray.get(ended)
+            except ray.exceptions.RayError as error:
+                cause = str(error).strip().splitlines()[-1]
+                record_failure(RunFolder(task.output_dir), f"{type(error).__name__}: {cause}")
+            yield task
+    finally:
+        ray.shutdown()

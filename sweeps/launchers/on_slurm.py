@@ -1,0 +1,128 @@
+"""Jobs as Slurm arrays, through submitit. A job that is timed out or preempted is requeued."""
+
+import dataclasses
+import re
+import shutil
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from dgproto_algo.errors import DgprotoError, UserError, warn
+from dgproto_algo.results.runfiles import RunFolder
+from sweeps.launchers import Options
+from sweeps.task import Task, record_failure
+
+WARNING_SECONDS = 120
+MOST_REQUEUES = 20
+_POLL_SECONDS = 10
+
+
+@dataclasses.dataclass
+class Requeued:
+    """What submitit runs. On Slurm's warning signal it calls :meth:`checkpoint`, and requeues."""
+
+    task: Task
+
+    def __call__(self) -> None:
+        if not self.task.run():
+            raise RuntimeError(f"the run failed; see {self.task.output_dir}")
+
+    def checkpoint(self) -> Any:
+        from submitit.helpers import DelayedSubmission
+
+        self.task.stop()
+        folder, deadline = RunFolder(self.task.output_dir), time.monotonic() + WARNING_SECONDS / 2
+        while folder.is_locked() and time.monotonic() < deadline:  # until it has saved
+            time.sleep(0.2)
+        fresh = dataclasses.replace(self.task, stopping=False, _child=None)
+        return DelayedSubmission(Requeued(fresh))
+
+
+def _slurm(*command: str) -> str:
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise DgprotoError(f"{command[0]} failed: {result.stderr.strip()}")
+    return result.stdout
+
+
+def array_limit() -> int:
+    found = re.search(r"^MaxArraySize\s*=\s*(\d+)", _slurm("scontrol", "show", "config"), re.M)
+    return max(int(found[1]), 1) if found else 1000
+
+
+def in_queue(folders: Sequence[RunFolder]) -> set[str]:
+    """Return the names of the folders whose jobs Slurm has waiting or running."""
+    submitted = {f.path.name: f.slurm_job.read_text() for f in folders if f.slurm_job.exists()}
+    if not submitted or not shutil.which("squeue"):
+        return set()
+    listed = set(_slurm("squeue", "--array", "--noheader", "--all", "--format=%i").split())
+    return {name for name, job in submitted.items() if job in listed}
+
+
+def _executor(options: Options) -> Any:
+    import submitit
+
+    if not shutil.which("sbatch"):
+        raise UserError("--launcher slurm: sbatch is not on the PATH")
+    # Without --mem, a cluster's default may be too little for a ResNet-50, or the whole node.
+    extra: dict[str, Any] = {"requeue": True, "mem": "16G"}
+    if options.device != "cpu":
+        extra["gres"] = "gpu:1"
+    for option in options.slurm_option:
+        key, equals, value = option.lstrip("-").partition("=")
+        if not re.fullmatch(r"[a-z][a-z_-]*", key) or not value.isprintable():
+            raise UserError(f"--slurm_option takes sbatch's options as KEY=VALUE, got {option!r}")
+        if key.startswith(("mem", "gpus")):
+            extra.pop("mem" if key.startswith("mem") else "gres", None)
+        extra[key] = value if equals else True
+    logs = Path(options.output_dir, ".slurm")
+    if "%" in str(logs):
+        raise UserError("Slurm takes % in --output_dir for a pattern; choose another folder")
+    executor = submitit.SlurmExecutor(logs, max_num_timeout=MOST_REQUEUES)
+    executor.update_parameters(
+        job_name="dgproto",
+        time=options.time_limit,
+        cpus_per_task=options.cpus_per_job,
+        signal_delay_s=min(WARNING_SECONDS, 10 * options.time_limit),
+        array_parallelism=options.jobs or 256,
+        additional_parameters=extra,
+    )
+    return executor
+
+
+def run(tasks: Sequence[Task], options: Options) -> Iterator[Task]:
+    from submitit.core.utils import FailedJobError
+
+    executor, limit = _executor(options), array_limit()
+    folders = {task.output_dir: RunFolder(task.output_dir) for task in tasks}
+    queued = in_queue(list(folders.values()))
+    fresh = [task for task in tasks if folders[task.output_dir].path.name not in queued]
+    for start in range(0, len(fresh), limit):
+        array = fresh[start : start + limit]
+        try:
+            jobs = executor.submit_array([Requeued(task) for task in array])
+        except FailedJobError as error:
+            raise DgprotoError(f"sbatch refused the jobs: {str(error).strip()}") from error
+        for task, job in zip(array, jobs, strict=True):
+            folder = folders[task.output_dir]
+            folder.path.mkdir(parents=True, exist_ok=True)
+            folder.failure.unlink(missing_ok=True)
+            folder.slurm_job.write_text(job.job_id)
+    print(f"Submitted {len(fresh)} jobs; {len(queued)} were in the queue already", flush=True)
+    waiting = [] if options.no_wait else list(tasks)
+    while waiting:
+        time.sleep(_POLL_SECONDS)
+        try:
+            queued = in_queue([folders[task.output_dir] for task in waiting])
+        except DgprotoError as error:  # a busy controller is no reason to stop watching
+            warn(str(error))
+            continue
+        for task in [t for t in waiting if folders[t.output_dir].path.name not in queued]:
+            folder = folders[task.output_dir]
+            if not (folder.done.exists() or folder.failure.exists()):
+                job = folder.slurm_job.read_text()
+                record_failure(folder, f"Slurm job {job} ended early; see {executor.folder}")
+            waiting.remove(task)
+            yield task

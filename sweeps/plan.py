@@ -1,0 +1,172 @@
+"""Expand blocks into checked jobs, each with a folder named after its settings."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import io
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dgproto_algo.catalog import dataset_info
+from dgproto_algo.data.layout import read_layout
+from dgproto_algo.errors import UserError
+from dgproto_algo.hparams import HPARAMS, Hparams, seed_hash
+from dgproto_algo.hparams.resolve import declared_values, search_seed
+from dgproto_algo.plugin.borrowed import own_keys, recipe
+from dgproto_algo.results.ensemble import ensemble_name
+from dgproto_algo.results.runfiles import RunFolder
+from dgproto_algo.training.config import IDENTITY, RunConfig, held_out_indices
+from sweeps.grid import Block
+
+
+@dataclass(frozen=True)
+class Job:
+    """One run. ``changes`` holds its hyper-parameters where they are not the defaults or draws."""
+
+    config: RunConfig
+    hparams: Hparams
+    changes: Hparams
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.config.output_dir)
+
+    @property
+    def name(self) -> str:
+        return self.folder.path.name
+
+
+@dataclass
+class Plan:
+    """The jobs by name, and the members of each ensemble by its folder."""
+
+    jobs: dict[str, Job] = field(default_factory=dict)
+    ensembles: dict[Path, list[Job]] = field(default_factory=dict)
+
+
+def make_plan(blocks: Sequence[Block], base: RunConfig, overrides: Hparams) -> Plan:
+    """Plan every block, with ``base`` for the flags that are no part of a job's identity.
+
+    Jobs come trial by trial, so that a sweep that is cut short leaves whole trials.
+    """
+    plan = Plan()
+    _check_owners(overrides, [name for block in blocks for name in block.algorithms])
+    for block in blocks:
+        for hparams in block.hparam_sets():
+            _check_owners(hparams, block.algorithms)
+        for members in _expand(block, base, overrides):
+            members = [plan.jobs.setdefault(job.name, job) for job in members]
+            if len(members) > 1:
+                first = members[0].config
+                name = _name(
+                    first, ensemble_name([first.algorithm], "eoa"), [j.name for j in members]
+                )
+                plan.ensembles[Path(base.output_dir, name)] = members
+    plan.jobs = dict(sorted(plan.jobs.items(), key=lambda item: item[1].config.trial_seed))
+    return plan
+
+
+def _check_owners(hparams: Hparams, algorithms: list[str]) -> None:
+    for name in hparams.keys() & HPARAMS.keys():
+        if HPARAMS[name].algorithm and not any(name in own_keys(a) for a in algorithms):
+            raise UserError(
+                f"{name} belongs to {HPARAMS[name].algorithm}, which is not in the grid"
+            )
+
+
+def _expand(block: Block, base: RunConfig, overrides: Hparams) -> Iterator[list[Job]]:
+    """Yield each job in a list of its own, or together with the other members of its ensemble."""
+    shared = ("steps", "checkpoint_freq", "holdout_fraction", "uda_holdout_fraction", "task")
+    base = dataclasses.replace(base, **{name: getattr(block, name) for name in shared})
+    for dataset in block.datasets:
+        held_outs = _held_outs(block.test_envs, _domains(dataset, base.data_dir))
+        combinations = itertools.product(
+            block.hparam_sets(),
+            block.algorithms,
+            held_outs,
+            range(block.n_hparams_from, block.n_hparams),
+            range(block.trials),
+        )
+        for hparams, algorithm, held_out, hparams_seed, trial in combinations:
+            hparams = _meant_for(algorithm, block, hparams | overrides)
+            config = dataclasses.replace(
+                base,
+                algorithm=algorithm,
+                dataset=dataset,
+                test_envs=held_out,
+                hparams=json.dumps(hparams, default=str),
+                hparams_seed=hparams_seed,
+                trial_seed=trial,
+                # Leave-one-out selection compares every checkpoint of single and paired runs.
+                eval_all=block.eval_all or any(len(held) == 2 for held in held_outs),
+            )
+            # Algorithms share a seed, and so their batches, which tightens paired differences.
+            seeds = [
+                seed_hash(dataset, held_out, hparams_seed, trial, m) for m in range(block.ensemble)
+            ]
+            yield [_job(dataclasses.replace(config, seed=seed).checked()) for seed in seeds]
+
+
+def _meant_for(algorithm: str, block: Block, hparams: Hparams) -> Hparams:
+    """Leave out the keys that belong to other algorithms, and turn on what an ensemble needs."""
+    others = {name for other in block.algorithms for name in own_keys(other)}
+    others |= {name for name, hparam in HPARAMS.items() if hparam.algorithm}
+    kept = {k: v for k, v in hparams.items() if k not in others or k in own_keys(algorithm)}
+    if isinstance(kept.get("weights"), str):  # jobs may start in another working directory
+        kept["weights"] = str(Path(kept["weights"]).expanduser().absolute())
+    return kept | {"eoa": True} if block.ensemble > 1 else kept
+
+
+@functools.cache
+def _domains(dataset: str, data_dir: str | None) -> Sequence[str]:
+    if known := dataset_info(dataset).domains:
+        return known
+    with contextlib.redirect_stderr(io.StringIO()):  # its warnings come again when it is loaded
+        return read_layout(dataset, data_dir).domains
+
+
+def _held_outs(test_envs: Any, domains: Sequence[str]) -> list[list[int]]:
+    singles = [[env] for env in range(len(domains))]
+    if test_envs == "each":
+        choices: list[Any] = singles
+    elif test_envs == "pairs":
+        choices = singles + [list(pair) for pair in itertools.combinations(range(len(domains)), 2)]
+    else:
+        choices = [[]] if test_envs == "none" else test_envs
+    return [held_out_indices(c if isinstance(c, list) else [c], domains) for c in choices]
+
+
+def _job(config: RunConfig) -> Job:
+    assert config.dataset is not None
+    hparams, _ = recipe(config)
+    seed = search_seed(config.hparams_seed, config.trial_seed)
+    usual = declared_values(config.algorithm, config.dataset, seed)
+    # Only what differs, so that a hyper-parameter added in a later release renames no folder.
+    changes = {name: value for name, value in hparams.items() if usual.get(name) != value}
+    if "weights" in changes:
+        changes["weights"] = Path(changes["weights"]).name
+    changes = {k: v for k, v in changes.items() if k not in ("resnet18", "resnet50_augmix")}
+    identity = {name: getattr(config, name) for name in IDENTITY} | {"hparams": changes}
+    output_dir = str(Path(config.output_dir, _name(config, config.algorithm, identity)))
+    return Job(dataclasses.replace(config, output_dir=output_dir), hparams, changes)
+
+
+def _name(config: RunConfig, algorithm: str, identity: object) -> str:
+    digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:10]
+    held_out = "_".join(map(str, config.test_envs)) or "none"
+    algorithm = algorithm.replace("(", "_").replace(")", "")
+    return f"{config.dataset}-{algorithm}-env{held_out}-trial{config.trial_seed}-{digest}"
+
+
+def train_flags(config: RunConfig) -> list[str]:
+    """Return the arguments of ``dgproto train``. Values follow ``=``, so none passes for a flag."""
+    flags = ["--test_envs", *map(str, config.test_envs or ["none"])]
+    for name, value in dataclasses.asdict(config).items():
+        if name != "test_envs" and value is not None and value is not False:
+            flags.append(f"--{name}" if value is True else f"--{name}={value}")
+    return flags

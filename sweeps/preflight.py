@@ -1,0 +1,81 @@
+"""What can be known of a sweep before its first job: its disk, its data and its weights."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from dgproto_algo.catalog import DATASETS
+from dgproto_algo.errors import UserError
+from dgproto_algo.machine import bytes_text, free_bytes
+from dgproto_algo.results.runfiles import read_json
+from sweeps.plan import Job
+
+# Bytes in a copy of the weights, ProtoCollab's additions included. Others count as ResNet-50.
+_WEIGHTS = {"resnet18": 46e6, "resnet34": 87e6, "mnist_cnn": 2e6, "digits_cnn": 1.6e6}
+_RESNET50 = 100e6
+_OTHER_FILES = 0.5e6
+
+
+def run_bytes(job: Job) -> float:
+    """Estimate the size of a finished run."""
+    hparams = job.hparams
+    copies = 0 if job.config.skip_model_save else 2 + hparams["swad"] + hparams["eoa"]
+    networks = 2 if job.config.algorithm == "MIRO" else 1
+    size = _WEIGHTS.get(hparams["backbone"].partition(".")[0], _RESNET50)
+    return copies * networks * size + _OTHER_FILES
+
+
+def disk_text(jobs: Sequence[Job]) -> str:
+    text = f"about {bytes_text(sum(map(run_bytes, jobs)))} of run folders"
+    caches = {(DATASETS[str(job.config.dataset)].sizes, job.hparams["image_size"]) for job in jobs}
+    cache = sum(sum(sizes) * 3 * side**2 for sizes, side in caches if sizes)
+    return f"{text} and {bytes_text(cache)} of image cache" if cache else text
+
+
+def check_disk(jobs: Sequence[Job], output_dir: Path) -> None:
+    needed, free = sum(map(run_bytes, jobs)), free_bytes(output_dir)
+    if needed > free:
+        raise UserError(
+            f"the runs need about {bytes_text(needed)} but {output_dir} has {bytes_text(free)} "
+            "free; --skip_model_save keeps only the results"
+        )
+
+
+def check_jobs(jobs: Sequence[Job]) -> None:
+    """Refuse now whatever a job would refuse later.
+
+    This loads each dataset and builds each network once, which also fills the caches of images
+    and weights before any GPU waits for them.
+    """
+    from dgproto_algo.data.dataset import DomainData
+    from dgproto_algo.plugin.borrowed import recipe
+    from dgproto_algo.training.run import Run, choose_device
+
+    loaded: dict[object, DomainData] = {}
+    built = set()
+    for job in jobs:
+        config, hparams = job.config, job.hparams
+        info = DATASETS[str(config.dataset)]
+        source = config.dataset, hparams["image_size"], info.folder is None and config.trial_seed
+        with _naming(job):
+            run = Run.prepare(config, hparams, loaded.get(source))
+            loaded[source] = run.data
+            if info.domains and len(info.domains) != len(run.data.domains):
+                raise UserError(
+                    f"a sweep needs all {len(info.domains)} domains of {config.dataset}"
+                )
+            if job.folder.settings.exists():
+                run.refuse_another(read_json(job.folder.settings))
+            keys = ("backbone", "pretrained", "weights", "freeze_until")
+            network = config.algorithm, *(hparams[key] for key in keys)
+            if network not in built and not job.folder.done.exists():
+                run.build(choose_device("cpu"), recipe(config)[1])
+                built.add(network)
+
+
+@contextlib.contextmanager
+def _naming(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{job.name}: {error}") from error

@@ -1,0 +1,186 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from dgproto_algo.results import collect
+from dgproto_algo.results.runfiles import RunFolder
+from dgproto_algo.training.config import RunConfig
+from sweeps.cli import main
+from sweeps.launchers import Options, local, on_slurm
+from sweeps.plan import train_flags
+from sweeps.task import Task
+
+GRID = """
+datasets = "RotatedDigits"
+algorithms = "ProtoCollab"
+trials = 1
+test_envs = [1]
+steps = 80
+checkpoint_freq = 20
+hparams = { batch_size = 2, eoa_start = 10 }
+ensemble = 2
+"""
+
+
+def words(command, root, *more, grid=GRID):
+    (root / "grid.toml").write_text(grid)
+    output = str(root / "it's $out")
+    return [command, str(root / "grid.toml"), "--output_dir", output, "--device", "cpu", *more]
+
+
+def results(root):
+    summaries = root.glob("*/*/summary.json")
+    return {path.parent.name: json.loads(path.read_text())["selections"] for path in summaries}
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 240
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return found
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    root = tmp_path_factory.mktemp("sweep")
+    assert main(words("launch", root)) == 0
+    return root
+
+
+@pytest.mark.slow
+def test_a_sweep_runs_to_its_tables_and_only_once(unbroken, capsys, monkeypatch):
+    frame = collect(unbroken, selections=["eoa"])
+    assert set(frame.algorithm) == {"ProtoCollab", "EoA(ProtoCollab)"}
+    monkeypatch.setattr(Task, "run", None)
+    assert main(words("launch", unbroken)) == main(words("status", unbroken)) == 0
+    assert capsys.readouterr().out.endswith(
+        "2 done, 0 running, 0 failed\n1 of 1 ensembles scored\n"
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["local", "ray"])
+def test_it_survives_killing_a_worker_and_the_launcher(launcher, unbroken, tmp_path, capsys):
+    if launcher == "ray":
+        pytest.importorskip("ray")
+    flags = words("launch", tmp_path, "--launcher", launcher, "--save_interval", "0", "--jobs", "2")
+    command = [sys.executable, "-m", "sweeps", *flags]
+    environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+
+    def workers(process):
+        return [c for c in process.children(recursive=True) if "sweeps.worker" in _cmdline(c)]
+
+    first = psutil.Popen(command, env=environment)
+    saved = wait_for(lambda: next(tmp_path.glob("*/*/resume.safetensors"), None))
+    victim = next(c for c in workers(first) if f"--output_dir={saved.parent}" in _cmdline(c))
+    (victim.parent() if launcher == "ray" else victim).kill()
+    wait_for(lambda: "Resuming" in (saved.parent / "out.txt").read_text())
+    orphans = first.children(recursive=True)
+    first.kill()
+    first.wait()
+    wait_for(lambda: not any("sweeps.worker" in _cmdline(process) for process in orphans))
+    main(words("status", tmp_path))
+    assert "cut off" in capsys.readouterr().out
+    assert subprocess.run(command, env=environment, check=False).returncode == 0
+    assert results(tmp_path) == results(unbroken)
+    for process in orphans:
+        if _cmdline(process):
+            process.kill()
+
+
+def _cmdline(process):
+    try:
+        return process.cmdline()
+    except psutil.Error:
+        return []
+
+
+@pytest.mark.slow
+def test_one_failure_stops_nothing_else_and_shows(tmp_path, capsys):
+    grid = GRID.replace("ensemble = 2", "vary = { lr = [1e30, 1e-3] }").replace("80", "3")
+    assert main(words("launch", tmp_path, grid=grid)) == 1
+    output = capsys.readouterr().out
+    assert "1 done, 0 running, 1 failed" in output and "training diverged" in output
+
+
+def test_every_job_is_checked_before_the_first_starts(tmp_path, capsys):
+    grid = GRID + '[[runs]]\n[[runs]]\nhparams = { freeze_until = "nothing" }'
+    assert main(words("launch", tmp_path, grid=grid)) == 2
+    assert "freeze_until" in capsys.readouterr().err and len(list(tmp_path.iterdir())) == 1
+
+
+def test_status_shows_what_runs_and_the_time_left(tmp_path, capsys):
+    main(words("launch", tmp_path, "--dry_run"))
+    folder = RunFolder(tmp_path / "it's $out" / capsys.readouterr().out.split()[0])
+    with folder.locked():
+        folder.write_lines(folder.curve, [{"step": 39, "seconds": 80}])
+        main(words("status", tmp_path))
+    output = capsys.readouterr().out
+    assert "40 of 80 steps" in output and "1 running" in output and "about 0:04:00" in output
+
+
+def test_the_pool_spreads_over_the_visible_gpus(monkeypatch, tmp_path):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5,")
+    slots = local.slots(Options(output_dir=tmp_path, jobs_per_gpu=3))
+    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in slots] == ["3", "5"] * 3
+
+
+@pytest.fixture
+def slurm_commands(tmp_path, monkeypatch):
+    """Commands that answer as Slurm's do, with arrays of at most two, and run nothing."""
+    pytest.importorskip("submitit")
+    scripts = {
+        "scontrol": "echo 'MaxArraySize            = 2'",
+        "sbatch": 'cat "$1" >> "$0.log"; echo "Submitted batch job $(grep -c array= "$0.log")"',
+        "squeue": "echo 1_0",
+        "srun": "",
+    }
+    for name, body in scripts.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    return tmp_path / "sbatch.log"
+
+
+def test_slurm_arrays_keep_to_the_limit_and_skip_what_is_queued(slurm_commands, tmp_path, capsys):
+    more = "--launcher", "slurm", "--no_wait", "--trials", "2", "--slurm_option", "partition=long"
+    assert main(words("launch", tmp_path, *more)) == 0
+    script = slurm_commands.read_text()
+    assert script.count("--array=0-1%") == script.count("--partition=long") == 2
+    assert "--requeue" in script and "gpu" not in script.replace(str(tmp_path), "")
+    main(words("launch", tmp_path, *more))
+    assert "Submitted 3 jobs; 1 were in the queue" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_slurms_warning_signal_saves_and_hands_back_a_job_that_resumes(unbroken, tmp_path):
+    pytest.importorskip("submitit")
+    done = next(unbroken.glob("*/*-ProtoCollab-*"))
+    args = json.loads((done / "run.json").read_text())["args"] | {"output_dir": str(tmp_path)}
+    job = on_slurm.Requeued(Task(train_flags(RunConfig(**args)), str(tmp_path), 1, 0))
+    requeued = []
+
+    def on_warning(number, frame):
+        if (tmp_path / "curve.jsonl").exists() and signal.setitimer(signal.ITIMER_REAL, 0):
+            requeued.append(job.checkpoint().function)
+
+    before = signal.signal(signal.SIGALRM, on_warning)
+    signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
+    try:
+        with pytest.raises(RuntimeError):
+            job()
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+    assert (tmp_path / "resume.safetensors").exists()
+    requeued[0]()
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert summary["selections"] == results(unbroken)[done.name]

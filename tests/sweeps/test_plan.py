@@ -1,0 +1,144 @@
+import csv
+import json
+
+import pytest
+
+from dgproto_algo.cli.main import main as dgproto
+from dgproto_algo.results import paper
+from dgproto_algo.results.ensemble import ensemble_name
+from dgproto_algo.training.config import RunConfig
+from sweeps.cli import main
+from sweeps.grid import load_grid, shipped_grids
+from sweeps.plan import make_plan
+from tests.results.fakes import write_run
+from tests.support import ROOT, fresh_domainbed
+
+MINIMAL = 'datasets = ["Debug28"]\nalgorithms = ["ERM", "ProtoCollab"]\ntrials = 1\n'
+
+
+def plan_of(grid, overrides=(), **base):
+    return make_plan(load_grid(str(grid)), RunConfig(**base), dict(overrides))
+
+
+@pytest.fixture
+def grid(tmp_path):
+    def write(text, **options):
+        (tmp_path / "grid.toml").write_text(text, **options)
+        return tmp_path / "grid.toml"
+
+    return write
+
+
+def test_our_copy_of_the_papers_figures_is_whole(shared):
+    ours = ROOT / "dgproto_algo" / "results" / "paper_results.csv"
+    assert ours.read_bytes() == (shared / "reference" / "paper_results.csv").read_bytes()
+
+
+def pretend_to_run(plan):
+    for job in plan.jobs.values():
+        write_run(job.folder.path, job.config, job.hparams)
+    for path, jobs in plan.ensembles.items():
+        members = [{"args": job.config.as_args(), "hparams": job.hparams} for job in jobs]
+        config = RunConfig(
+            **jobs[0].config.as_args() | {"algorithm": ensemble_name(["ERM"], "eoa")}
+        )
+        eoa = {"eoa": {"val_acc": 0.5, "id_acc": 0.5, "ood_acc": 0.5}}
+        write_run(path, config, jobs[0].hparams, members=members, selections=eoa)
+
+
+@pytest.mark.slow
+def test_paper_covers_every_cell_of_the_papers_tables(tmp_path, capsys):
+    plan = plan_of("paper", output_dir=str(tmp_path))
+    assert (len(plan.jobs), len(plan.ensembles)) == (816, 24)
+    pretend_to_run(plan)
+    with (ROOT / "dgproto_algo" / "results" / "paper_results.csv").open() as file:
+        printed = list(csv.DictReader(file))
+    for table in paper.TITLES:
+        words = ["collect", "--input_dir", str(tmp_path), "--table", str(table), "--paper"]
+        assert dgproto([*words, "--format", "json"]) == 0
+        cells = json.loads(capsys.readouterr().out)
+        expected = [float(row["mean"]) for row in printed if row["table"] == str(table)]
+        assert sorted(cell["paper_mean"] for cell in cells) == sorted(expected)
+        assert all(cell["n"] == 3 and not cell["recipe"] and not cell["missing"] for cell in cells)
+        own = plan_of(f"table{table}", output_dir=str(tmp_path))
+        folders = {job.config.output_dir for job in own.jobs.values()} | set(
+            map(str, own.ensembles)
+        )
+        assert {run for cell in cells for run in cell["runs"]} <= folders
+        dgproto(words)
+        body = [line for line in capsys.readouterr().out.splitlines() if "(3)" in line]
+        assert body and not any(" - " in line + " " for line in body)
+
+
+def test_a_paper_table_names_a_difference_in_recipe(tmp_path, capsys):
+    pretend_to_run(plan_of("table2", {"resnet18": True}, output_dir=str(tmp_path)))
+    dgproto(["collect", "--input_dir", str(tmp_path), "--table", "2", "--paper"])
+    text = capsys.readouterr().out
+    assert "Unlike the paper's recipe: backbone=resnet18.tv_in1k" in text
+    assert next(x for x in text.splitlines() if x.startswith("ProtoCollab, paper's")).endswith(
+        "-3.13"
+    )
+
+
+@pytest.mark.parametrize("name", [name for name in shipped_grids() if name != "paper"])
+def test_a_dry_run_needs_no_data_and_writes_nothing(name, tmp_path, capsys):
+    words = ["launch", name, "--dry_run", "--trials", "1", "--output_dir", str(tmp_path / "out")]
+    assert main(words) == 0
+    *jobs, total = capsys.readouterr().out.splitlines()
+    assert total.startswith(f"{len(jobs)} jobs") and "B of run folders" in total
+    assert not list(tmp_path.iterdir())
+
+
+def test_identity_follows_settings_and_not_places_or_spellings(grid):
+    names = list(plan_of(grid(MINIMAL), data_dir="/a").jobs)
+    assert names[0] == "Debug28-ERM-env0-trial0-a96088fe73"  # stored folders depend on this
+    spelt_out = (
+        MINIMAL + 'steps = 5001\nhparams = { lr = 1e-3, noise_type = "symm_inc", noise_rate = 0 }'
+    )
+    assert list(plan_of(grid(spelt_out), data_dir="/b", device="cpu").jobs) == names
+    changed = list(plan_of(grid(MINIMAL), {"lambda_align": 0}).jobs)
+    assert changed[:3] == names[:3] and not set(changed[3:]) & set(names)
+
+
+def test_pairs_and_the_random_search(grid):
+    jobs = plan_of(grid(MINIMAL + 'test_envs = "pairs"\nn_hparams = 2')).jobs.values()
+    assert len(jobs) == 2 * 6 * 2 and all(job.config.eval_all for job in jobs)
+    assert len({job.hparams["lr"] for job in jobs}) == 2
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_grid_saved_on_windows_reads_the_same(grid, encoding):
+    expected = list(plan_of(grid(MINIMAL)).jobs)
+    assert list(plan_of(grid(MINIMAL, encoding=encoding, newline="\r\n")).jobs) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (MINIMAL + "step = 3", "did you mean 'steps'"),
+        (MINIMAL + "steps = 3 3", "line 4"),
+        (MINIMAL + "steps = 0", "steps must be"),
+        (MINIMAL + "format = 2", "newer dgproto"),
+        (MINIMAL + "vary = { lr = [1e-3, -1] }", "lr must be"),
+        (MINIMAL + "vary = { lr = 1e-3 }", "vary.lr must be a list"),
+        (MINIMAL + "hparams = { sam_rho = 0.1 }", "belongs to SAM"),
+        (MINIMAL + "hparams = { nosie_rate = 0.1 }", "did you mean 'noise_rate'"),
+        (MINIMAL + "test_envs = [3]", "out of range"),
+        (MINIMAL + 'include = ["grid.toml"]', "includes itself"),
+        ('include = ["smoke"]\nsteps = 3', "would not apply"),
+        ('datasets = "PACS"', "algorithms is missing"),
+    ],
+)
+def test_a_bad_grid_is_refused_with_its_cause(grid, text, cause, capsys):
+    assert main(["launch", str(grid(text)), "--dry_run"]) == 2
+    assert cause in capsys.readouterr().err
+
+
+def test_the_stand_in_takes_domainbeds_flags(tmp_path, capsys):
+    words = "--datasets PACS --algorithms ERM --n_hparams 2 --n_trials 1 --command_launcher dummy"
+    folders = ["--data_dir", "it's here", "--output_dir", str(tmp_path)]
+    with fresh_domainbed():
+        from domainbed.scripts import sweep
+
+        assert sweep.main(["launch", *words.split(), *folders, "--skip_confirmation"]) == 0
+    assert capsys.readouterr().out.count("dgproto train") == 20
