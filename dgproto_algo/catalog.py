@@ -28,6 +28,7 @@ class DatasetInfo:
         domains: their names in index order; empty if only the user's folders can tell.
         folder: where its images lie below ``--data_dir``; None if it is generated.
         sizes: the official number of images in each domain, where we know it.
+        classes: their names, where a source gives only numbers.
         small: 28 px images, which get a small CNN and DomainBed's small-image defaults.
     """
 
@@ -35,6 +36,7 @@ class DatasetInfo:
     folder: str | None = None
     num_classes: int | None = None
     sizes: tuple[int, ...] | None = None
+    classes: tuple[str, ...] = ()
     small: bool = False
     steps: int = 5001
     checkpoint_freq: int = 100
@@ -42,7 +44,11 @@ class DatasetInfo:
 
 DATASETS = {
     "PACS": DatasetInfo(
-        ("art_painting", "cartoon", "photo", "sketch"), "PACS", 7, (2048, 2344, 1670, 3929)
+        ("art_painting", "cartoon", "photo", "sketch"),
+        "PACS",
+        7,
+        (2048, 2344, 1670, 3929),
+        ("dog", "elephant", "giraffe", "guitar", "horse", "house", "person"),
     ),
     "VLCS": DatasetInfo(
         ("Caltech101", "LabelMe", "SUN09", "VOC2007"),

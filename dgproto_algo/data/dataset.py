@@ -28,7 +28,7 @@ class DomainData:
         fingerprint: a digest of the contents and labels, the same wherever the data lies.
         paths: each image's file, relative to ``--data_dir``; None for generated data.
         original_sizes: each file's ``(width, height)``, in which random crops are drawn.
-        skipped: the unreadable files that were left out.
+        skipped: the unreadable files that were left out, each with its fault.
         differences: how a benchmark differs from its official form, in words.
     """
 
@@ -40,7 +40,7 @@ class DomainData:
     fingerprint: str
     paths: list[str] | None = None
     original_sizes: NDArray[np.int32] | None = None
-    skipped: list[str] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
     differences: list[str] = field(default_factory=list)
 
     @cached_property

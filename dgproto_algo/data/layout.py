@@ -49,8 +49,24 @@ def dataset_root(dataset: str, data_dir: str | None) -> tuple[Path, str]:
     return base, "" if folder == "." else folder
 
 
+def guess_dataset(data_dir: str | None) -> str:
+    """Return the benchmark that ``data_dir`` holds, or ``Folders`` if it holds none."""
+    base = dataset_root("Folders", data_dir)[0]
+    found = [
+        n
+        for n, info in DATASETS.items()
+        if info.domains and info.folder and (base / info.folder).is_dir()
+    ]
+    if len(found) > 1:
+        raise UserError(f"{base} holds {' and '.join(found)}; choose one with --dataset")
+    return found[0] if found else "Folders"
+
+
 def read_layout(dataset: str, data_dir: str | None) -> Layout:
-    base, folder = dataset_root(dataset, data_dir)
+    return layout_below(dataset, *dataset_root(dataset, data_dir))
+
+
+def layout_below(dataset: str, base: Path, folder: str) -> Layout:
     scan = Scan(base, benchmark=dataset != "Folders")
     domains = _domains(scan.folder(folder), base / folder)
     if scan.benchmark:

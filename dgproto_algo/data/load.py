@@ -26,17 +26,15 @@ def load_dataset(
     trial_seed: int,
     cache: Path | None,
     skip_unreadable: bool = False,
+    quiet: bool = False,
 ) -> DomainData:
-    """Return the dataset. With ``cache`` None, its files are decoded whenever they are needed."""
+    """Return the dataset. With ``cache`` None, its files are decoded whenever they are needed.
+
+    ``quiet`` is for a caller that itself reports ``skipped`` and ``differences``.
+    """
     if dataset_info(dataset).folder is None:
         return generate(dataset, data_dir, trial_seed)
     layout = read_layout(dataset, data_dir)
-    return load_layout(dataset, layout, image_size, cache, skip_unreadable)
-
-
-def load_layout(
-    dataset: str, layout: Layout, image_size: int, cache: Path | None, skip_unreadable: bool
-) -> DomainData:
     if cache is None:
         pixels, survey = uncached_pixels(layout, image_size, reads_as_seen(dataset))
     else:
@@ -46,14 +44,17 @@ def load_layout(
             f"cannot read {len(survey.unreadable)} of the images in {layout.base}; mend or remove "
             f"them, or pass --skip_unreadable:{list_faults(survey.unreadable)}"
         )
-    if survey.unreadable:
+    if survey.unreadable and not quiet:
         warn(f"skipping {len(survey.unreadable)} unreadable files:{list_faults(survey.unreadable)}")
     if survey.truncated:
         warn(f"reading what there is of truncated files: {some(survey.truncated)}")
     data = _assemble(dataset, layout, pixels, survey)
     if 0 in data.sizes:
-        raise UserError(f"domain {data.domains[data.sizes.index(0)]} has no readable image")
-    if data.differences:
+        raise UserError(
+            f"domain {data.domains[data.sizes.index(0)]} has no readable image:"
+            f"{list_faults(survey.unreadable)}"
+        )
+    if data.differences and not quiet:
         warn(f"this is not the complete {dataset}: {'; '.join(data.differences)}")
     return data
 
@@ -76,6 +77,6 @@ def _assemble(dataset: str, layout: Layout, pixels: Pixels, survey: Survey) -> D
         fingerprint=survey.fingerprint,
         paths=[path for path in layout.paths if path not in survey.unreadable],
         original_sizes=np.array(survey.sizes, dtype=np.int32).reshape(-1, 2),
-        skipped=list(survey.unreadable),
+        skipped=survey.unreadable,
         differences=differences_from_official(dataset, layout.domains, len(layout.classes), sizes),
     )

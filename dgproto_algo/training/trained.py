@@ -15,10 +15,11 @@ from dgproto_algo.catalog import ALGORITHMS, DATASETS
 from dgproto_algo.data.decode import decode_files, to_square
 from dgproto_algo.data.feed import normalise
 from dgproto_algo.data.load import reads_as_seen
-from dgproto_algo.errors import UserError, some
+from dgproto_algo.errors import UserError, some, warn
 from dgproto_algo.hparams import Hparams
 from dgproto_algo.hparams.resolve import domainbed_backbone
 from dgproto_algo.results.runfiles import RunFolder, read_json
+from dgproto_algo.training.evaluation import batch_plan
 from dgproto_algo.training.tensorfiles import load_model_pkl, load_tensors
 
 Source = str | os.PathLike[str] | Image.Image
@@ -60,9 +61,46 @@ class TrainedModel(nn.Module):
             raise UserError(f"cannot read {image}: {fault}")
         return self.from_pixels(pixels[None])[0]
 
+    def classify(
+        self, files: Sequence[Any], faults: dict[str, str] | None = None
+    ) -> Iterator[tuple[str, str, float]]:
+        """Yield each file with its class's name and probability, in order, in bounded memory.
+
+        An unreadable file is an error, unless ``faults`` is given to collect it.
+        """
+        device, next_index = next(self.parameters()).device, 0
+        waiting: dict[int, tuple[str, str, float] | None] = {}
+        for batch in batch_plan(self, len(files), device):
+            readable = {}
+            for index, (pixels, fault) in zip(
+                batch, self.decode([files[i] for i in batch]), strict=True
+            ):
+                waiting[index] = None
+                if not fault:
+                    readable[index] = pixels
+                elif faults is None:
+                    raise UserError(f"cannot read {files[index]}: {fault}")
+                else:
+                    faults[str(files[index])] = fault
+            if readable:
+                with torch.no_grad():
+                    x = self.from_pixels(np.stack(list(readable.values()))).to(device)
+                    chances, labels = self(x).softmax(dim=1).max(dim=1)
+                for index, label, chance in zip(
+                    readable, labels.tolist(), chances.tolist(), strict=True
+                ):
+                    waiting[index] = str(files[index]), self.classes[label], chance
+            while next_index in waiting:  # batches may come shuffled
+                if result := waiting.pop(next_index):
+                    yield result
+                next_index += 1
+
     def decode(self, paths: Sequence[Any]) -> Iterator[tuple[Any, str]]:
         """Yield each file's RGB bytes, or None and its fault."""
-        for image in decode_files(paths, self.input_shape[-1], self.as_seen):
+        images = decode_files(paths, self.input_shape[-1], self.as_seen)
+        for path, image in zip(paths, images, strict=True):
+            if image.truncated:
+                warn(f"reading what there is of the truncated file {path}")
             yield image.pixels, image.fault
 
     def from_pixels(self, pixels: Any) -> Tensor:
@@ -139,14 +177,13 @@ def _from_model_pkl(file: Path) -> TrainedModel:
 
 
 def _class_names(args: dict[str, Any], count: int) -> list[str]:
-    """DomainBed saves no names. Take them from its data if that is still there, or from PACS."""
+    """DomainBed saves no names. Take them from its data if that is still there."""
     info = DATASETS.get(args["dataset"])
     names: Sequence[str] = ()
     if info and info.folder and args.get("data_dir"):
         domains = sorted(p for p in Path(args["data_dir"], info.folder).glob("*") if p.is_dir())
         names = sorted(p.name for p in domains[-1].iterdir() if p.is_dir()) if domains else ()
-    if not names and args["dataset"] == "PACS":
-        names = ("dog", "elephant", "giraffe", "guitar", "horse", "house", "person")
+    names = names or (info.classes if info else ())
     return list(names) if len(names) == count else [str(index) for index in range(count)]
 
 
@@ -165,4 +202,4 @@ def _rebuilt(
     if misfits := sorted({key for key, _ in shapes[0].items() ^ shapes[1].items()}):
         raise UserError(f"the saved weights do not fit {name}: see {some(misfits, 3)}")
     algorithm.load_state_dict(weights)
-    return algorithm
+    return algorithm.to(memory_format=torch.contiguous_format)  # as exporters expect

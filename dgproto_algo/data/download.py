@@ -1,0 +1,153 @@
+"""Fetch PACS or VLCS, or take an archive, and put it in place only once it is verified."""
+
+import hashlib
+import http.client
+import shutil
+import urllib.request
+from collections import Counter
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from filelock import FileLock
+
+from dgproto_algo.catalog import DATASETS, differences_from_official
+from dgproto_algo.data.archives import MAX_UNPACKED_BYTES, unpack
+from dgproto_algo.data.layout import Layout, layout_below, read_layout
+from dgproto_algo.errors import DgprotoError, UserError, warn
+from dgproto_algo.progress import progress_bar
+
+
+@dataclass(frozen=True)
+class Source:
+    """A URL with its file's SHA-256 where that is known, or the id of a Google Drive file."""
+
+    url: str = ""
+    sha256: str = ""
+    drive_id: str = ""
+    needs: str = ""
+
+    def __str__(self) -> str:
+        return self.url or f"https://drive.google.com/uc?id={self.drive_id}"
+
+
+SOURCES = {
+    "PACS": [
+        Source(
+            "https://huggingface.co/datasets/flwrlabs/pacs/resolve/"
+            "394113073258ead631f617d2e13bb377c0715c4b/data/train-00000-of-00001.parquet",
+            "4fc041ee92eec6043fe6e2859e8bdd138e5f958bc621afd153879812cbe65ff5",
+            needs="pyarrow",
+        ),
+        Source(drive_id="1JFr8f805nMUelQWWmfnJR3y4_SYoN5Pd", needs="gdown"),
+    ],
+    "VLCS": [Source(drive_id="1skwblH1_okBwxWxmRsp9_qi15hyPpxg8", needs="gdown")],
+}
+
+
+def download(
+    dataset: str, data_dir: Path, archive: Path | None = None, allow_incomplete: bool = False
+) -> Path:
+    """Return the dataset's folder. On any failure, ``data_dir`` is left without one."""
+    target = data_dir / str(DATASETS[dataset].folder)
+    if archive is not None and not archive.is_file():
+        raise UserError(f"--archive {archive} is not a file")
+    data_dir.mkdir(parents=True, exist_ok=True)
+    work, lock = data_dir / f".{dataset}.partial", data_dir / f".{dataset}.lock"
+    try:
+        with FileLock(lock):
+            if target.exists() and any(target.iterdir()):
+                if differences := _differences(dataset, read_layout(dataset, str(data_dir))):
+                    raise UserError(f"{target} exists, but {differences}; move it away first")
+                print(f"{target} is there already, with the official counts")
+                return target
+            try:
+                if archive is not None:
+                    _install(dataset, archive, _emptied(work), target, allow_incomplete)
+                else:
+                    _install_from_sources(dataset, work, target, allow_incomplete)
+            finally:
+                shutil.rmtree(work, ignore_errors=True)
+    finally:
+        lock.unlink(missing_ok=True)
+    return target
+
+
+def _emptied(work: Path) -> Path:
+    shutil.rmtree(work, ignore_errors=True)  # what a killed download left
+    work.mkdir()
+    return work
+
+
+def _install_from_sources(dataset: str, work: Path, target: Path, allow_incomplete: bool) -> None:
+    failures = []
+    for source in SOURCES[dataset]:
+        try:
+            file = _emptied(work) / "download"
+            _fetch(source, file)
+            _install(dataset, file, work, target, allow_incomplete)
+            return
+        except (DgprotoError, OSError, http.client.HTTPException) as error:
+            failures.append(f"\n  {source}: {error}")
+    raise DgprotoError(
+        f"cannot download {dataset}; fetch it by hand and pass --archive FILE.{''.join(failures)}"
+    )
+
+
+def _fetch(source: Source, file: Path) -> None:
+    if source.needs and find_spec(source.needs) is None:
+        raise UserError(f"this source needs `pip install {source.needs}`")
+    print(f"Downloading {source}", flush=True)
+    if source.drive_id:
+        import gdown
+
+        try:
+            gdown.download(id=source.drive_id, output=str(file))
+        except Exception as error:  # gdown's classes of error differ between its releases
+            raise DgprotoError(" ".join(str(error).split())[:200]) from error
+        return
+    digest, received = hashlib.sha256(), 0
+    with urllib.request.urlopen(source.url, timeout=60) as response, file.open("wb") as sink:
+        size = int(response.headers.get("Content-Length", 0)) or None
+        with progress_bar("Downloading", size, "B", unit_scale=True) as bar:
+            while chunk := response.read(2**20):
+                digest.update(chunk)
+                bar.update(sink.write(chunk))
+                if (received := received + len(chunk)) > MAX_UNPACKED_BYTES:
+                    raise DgprotoError("the download is over the size limit")
+    if size is not None and received != size:
+        raise DgprotoError(f"the download broke off after {received:,} of {size:,} bytes")
+    if source.sha256 and digest.hexdigest() != source.sha256:
+        raise DgprotoError("the download has the wrong checksum")
+
+
+def _install(dataset: str, archive: Path, work: Path, target: Path, allow_incomplete: bool) -> None:
+    """Rebuild whatever layout the archive has as ``domain/class/image``, DomainBed's own."""
+    (unpacked := work / "unpacked").mkdir()
+    unpack(archive, unpacked, DATASETS[dataset].classes)
+    try:
+        layout = layout_below(dataset, unpacked, "")
+    except UserError as error:
+        raise UserError(f"{archive} does not hold {dataset}'s <domain>/<class> folders") from error
+    if differences := _differences(dataset, layout):
+        if not allow_incomplete:
+            raise UserError(
+                f"{archive} is not the complete {dataset}: {differences}. "
+                "--allow_incomplete takes it all the same"
+            )
+        warn(f"this is not the complete {dataset}: {differences}")
+    for path, env, label in zip(layout.paths, layout.envs, layout.labels, strict=True):
+        folder = work / "arranged" / layout.domains[env] / layout.classes[label]
+        folder.mkdir(parents=True, exist_ok=True)
+        destination = folder / Path(path).name
+        if destination.exists():  # as test/ and full/ may have the same names
+            destination = folder / path.replace("/", "_")
+        (unpacked / path).rename(destination)
+    (work / "arranged").replace(target)
+    print(f"{dataset} is in {target}: {len(layout.paths):,} images")
+
+
+def _differences(dataset: str, layout: Layout) -> str:
+    counts = Counter(layout.envs)
+    sizes = [counts[env] for env in range(len(layout.domains))]
+    return "; ".join(differences_from_official(dataset, layout.domains, len(layout.classes), sizes))

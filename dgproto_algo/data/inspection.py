@@ -1,0 +1,68 @@
+"""What ``dgproto check`` says of a dataset."""
+
+import hashlib
+from collections import defaultdict
+
+import numpy as np
+
+from dgproto_algo.data.dataset import DomainData
+from dgproto_algo.data.splits import Splits
+from dgproto_algo.errors import some
+from dgproto_algo.results.text import aligned
+
+_PART_NAMES = {"in": "training", "val": "validation", "id": "ID test"}
+_BATCH = 256
+
+
+def count_table(data: DomainData) -> str:
+    counts = np.array(
+        [
+            np.bincount(data.labels[start : start + size], minlength=len(data.classes))
+            for start, size in zip(data.starts, data.sizes, strict=True)
+        ]
+    )
+    lines = [*zip(data.classes, counts.T, strict=True), ("all", counts.sum(axis=1))]
+    body = [[name, *(f"{count:,}" for count in [*row, row.sum()])] for name, row in lines]
+    return aligned(
+        [["class", *(f"{i}: {name}" for i, name in enumerate(data.domains)), "all"], *body]
+    )
+
+
+def identical_images(data: DomainData) -> list[list[int]]:
+    """Group the images with the same size and the same pixels, whatever their file format."""
+    groups = defaultdict(list)
+    for start in range(0, len(data.labels), _BATCH):
+        indices = np.arange(start, min(start + _BATCH, len(data.labels)))
+        for index, pixels in zip(indices.tolist(), data.pixels[indices], strict=True):
+            size = b"" if data.original_sizes is None else data.original_sizes[index].tobytes()
+            groups[hashlib.sha256(size + pixels.tobytes()).digest()].append(index)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def duplicate_report(data: DomainData, splits: Splits, most: int) -> str:
+    """Sort identical images by the harm they do, and list up to ``most`` groups of each kind."""
+    places = {int(i): place for place, indices in splits.parts.items() for i in indices}
+
+    def describe(index: int) -> str:
+        env, part = places[index]
+        name = (
+            data.paths[index] if data.paths else f"{data.domains[env]}[{index - data.starts[env]}]"
+        )
+        return f"{name} ({_PART_NAMES[part]})"
+
+    groups = identical_images(data)
+    kinds = {
+        "across domains": lambda group: len({places[i][0] for i in group}) > 1,
+        "across splits of a domain": lambda group: (
+            len({places[i] for i in group}) > len({places[i][0] for i in group})
+        ),
+        "with different labels": lambda group: len(set(data.labels[group])) > 1,
+        "within one split": lambda group: len({places[i] for i in group}) == 1,
+    }
+    lines = []
+    for kind, applies in kinds.items():
+        found = list(filter(applies, groups))
+        lines.append(f"Groups of identical images {kind}: {len(found)}")
+        lines += [f"  {some(map(describe, group), 4)}" for group in found[:most]]
+        lines += [f"  and {len(found) - most} more"] * (len(found) > most)
+    return "\n".join(lines)
