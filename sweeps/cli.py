@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dgproto_algo.cli.main import Parser
-from dgproto_algo.cli.options import add_cache_arguments
+from dgproto_algo.cli.options import SPEED_SWITCHES, add_cache_arguments, add_speed_switches
 from dgproto_algo.errors import UserError, exit_code_of
 from dgproto_algo.hparams import parse_overrides
 from dgproto_algo.hparams.spec import integer
@@ -57,6 +57,7 @@ def _parser() -> argparse.ArgumentParser:
         help="slurm: an option of sbatch, such as partition=gpu; may be repeated")
     add("--no_wait", action="store_true", help="slurm: submit and return")
     # fmt: on
+    add_speed_switches(parser)
     return parser
 
 
@@ -79,8 +80,7 @@ def _blocks(args: argparse.Namespace) -> list[Block]:
         if absent := [value for value in wanted or () if value not in present]:
             raise UserError(f"--{name}: the grid has {', '.join(present)}, but not {absent[0]}")
         if wanted:
-            kept = [(b, [value for value in getattr(b, name) if value in wanted]) for b in blocks]
-            blocks = [dataclasses.replace(b, **{name: values}) for b, values in kept if values]
+            blocks = [kept for block in blocks if (kept := block.narrowed(name, wanted))]
     return [dataclasses.replace(block, **changes) for block in blocks]
 
 
@@ -108,7 +108,7 @@ def _run(args: argparse.Namespace) -> int:
         data_dir=absolute(args.data_dir),
         cache_dir=absolute(str(cache_home(args.cache_dir))),
         device=args.device,
-        **{name: getattr(args, name) for name in _RUN_FLAGS},
+        **{name: getattr(args, name) for name in (*_RUN_FLAGS, *SPEED_SWITCHES)},
     )
     plan = make_plan(_blocks(args), base, parse_overrides(args.hparams))
     if args.dry_run or args.command == "status":

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import re
 import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,9 +12,12 @@ from typing import Any
 from dgproto_algo.errors import UserError, unknown
 from dgproto_algo.hparams import Hparams
 from dgproto_algo.hparams.spec import FLAG, TEXT, integer
+from dgproto_algo.results.text import read_text
 
 FORMAT = 1
 SHIPPED = Path(__file__).parent
+# Text copied from a web page has no-break spaces, which only matter within a string.
+_QUOTED_OR_NBSP = re.compile(r"""("(?:\\.|[^"\n\\])*"|'[^'\n]*')|\xa0""")
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,11 @@ class Block:
             _list(f"vary.{name}", values)
         if self.test_envs not in ("each", "pairs", "none"):
             _list('test_envs, unless it is "each", "pairs" or "none",', self.test_envs)
+
+    def narrowed(self, key: str, wanted: list[str]) -> "Block | None":
+        """Keep only the wanted ``datasets`` or ``algorithms``; None if that leaves none."""
+        kept: Any = [value for value in getattr(self, key) if value in wanted]
+        return dataclasses.replace(self, **{key: kept}) if kept else None
 
     def hparam_sets(self) -> list[Hparams]:
         return [
@@ -104,8 +113,7 @@ def load_grid(name: str, beside: Path = Path(), above: tuple[Path, ...] = ()) ->
     if path.resolve() in above:
         raise UserError(f"{path} includes itself")
     try:
-        content = path.read_bytes()
-        text = content.decode(json.detect_encoding(content))
+        text = _QUOTED_OR_NBSP.sub(lambda match: match[1] or " ", read_text(path))
         document = json.loads(text) if path.suffix.lower() == ".json" else tomllib.loads(text)
         names, blocks = _interpret(_table("a grid", document))
     except (ValueError, OSError) as error:

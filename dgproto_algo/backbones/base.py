@@ -9,6 +9,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from dgproto_algo.errors import unknown
 
+StageHook = Callable[[int, Tensor], Tensor]
+
 
 def pool(z: Tensor) -> Tensor:
     """Average ``[N, D, H, W]`` to ``[N, D]``."""
@@ -28,6 +30,7 @@ class Backbone(nn.Module):
         origin: the network and its initial weights, in words.
         mean, std: the normalisation that its weights expect of RGB images in [0, 1].
         takes_dropout: whether ``resnet_dropout`` applies to its pooled features.
+        autocast: whether to compute in bfloat16. The feature map is float32 either way.
     """
 
     widths: tuple[int, ...]
@@ -35,6 +38,7 @@ class Backbone(nn.Module):
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     takes_dropout = True
+    autocast = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -48,11 +52,15 @@ class Backbone(nn.Module):
     def n_outputs(self) -> int:
         return self.widths[-1]
 
-    def forward(
-        self, x: Tensor, after_stage: Callable[[int, Tensor], Tensor] | None = None
-    ) -> Tensor:
+    def forward(self, x: Tensor, after_stage: StageHook | None = None) -> Tensor:
         """Return the feature map. ``after_stage(i, output)`` may replace stage i's output."""
         x = x.contiguous(memory_format=torch.channels_last)
+        if not self.autocast:
+            return self._through_stages(x, after_stage)
+        with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):  # as graphs need
+            return self._through_stages(x, after_stage).float()
+
+    def _through_stages(self, x: Tensor, after_stage: StageHook | None) -> Tensor:
         for index, layers in enumerate(self.stages().values()):
             for layer in layers:
                 x = layer(x)

@@ -20,6 +20,7 @@ def build_backbone(channels: int, hparams: Hparams) -> Backbone:
         from dgproto_algo.backbones.resnet import ResNet  # timm takes seconds to import
 
         backbone = ResNet(name, channels, hparams["pretrained"], hparams["weights"])
+    backbone.autocast = hparams["precision"] == "bf16"
     if hparams["freeze_bn"]:
         backbone.freeze_statistics()
     if hparams["freeze_until"]:

@@ -20,7 +20,7 @@ class ResNet(Backbone):
         super().__init__()
         name = _full_name(name)
         self.network: Any = _create(name, download=pretrained and not weights)
-        if not issubclass(type(self.network), TimmResNet):
+        if TimmResNet not in type(self.network).__mro__:
             raise UserError(f"backbone {name} is not one of timm's ResNets")
         if weights:
             _load_file(self.network, name, Path(weights).expanduser())
@@ -61,7 +61,7 @@ def _full_name(name: str) -> str:
     return f"{architecture}.{config.tag}" if config and config.tag else name
 
 
-def _create(name: str, download: bool) -> nn.Module:
+def _create(name: str, download: bool) -> Any:
     try:
         return timm.create_model(name, pretrained=download, num_classes=0)
     except Exception as error:  # the hub's client raises a different class for each failure

@@ -17,3 +17,17 @@ def add_device_argument(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--device", default="auto", help="auto (a GPU if there is one), cpu, cuda, cuda:N or mps"
     )
+
+
+SPEED_SWITCHES = {
+    "data_on_device": "keep all images on the GPU; if they do not fit, prefetch",
+    "prefetch": "gather the next batch in a thread, into pinned memory",
+    "compile": "torch.compile the losses and the augmentation",
+    "cuda_graph": "capture the whole step as a CUDA graph",
+}
+
+
+def add_speed_switches(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("for speed on a GPU (off by default, as never tried on one)")
+    for name, text in SPEED_SWITCHES.items():
+        group.add_argument(f"--{name}", action="store_true", help=text)

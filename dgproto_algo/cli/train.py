@@ -3,7 +3,7 @@
 import argparse
 
 from dgproto_algo.catalog import ALGORITHMS, DATASETS
-from dgproto_algo.cli.options import add_cache_arguments, add_device_argument
+from dgproto_algo.cli.options import add_cache_arguments, add_device_argument, add_speed_switches
 from dgproto_algo.plugin.borrowed import recipe
 from dgproto_algo.training.config import TASKS, RunConfig, held_out_indices
 
@@ -40,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="between saves for resuming (default: 120, or more to keep saving under 2%%)")
     add("--tensorboard", action="store_true", help="also log the curve for TensorBoard")
     # fmt: on
+    add_speed_switches(parser)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -26,6 +26,7 @@ BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 
 _LUMA = np.array([0.299, 0.587, 0.114])
 _BLENDS = 7  # three before the hue, three after it, and grey
+PACKED_WIDTH = 5 + 12 * _BLENDS
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ def pack(draws: Draws) -> NDArray[np.float32]:
 def augment(images: Tensor, packed: Tensor) -> Tensor:
     """Turn uint8 ``[N, S, S, 3]`` into augmented ``[N, 3, S, S]`` floats from 0 to 255."""
     n, side = images.shape[:2]
-    scale, centre, hue, blends = packed.split([2, 2, 1, _BLENDS * 12], dim=1)
+    scale, centre, hue, blends = packed.split([2, 2, 1, PACKED_WIDTH - 5], dim=1)
     blends = blends.view(n, _BLENDS, 4, 3)
     x = _crop(images, scale, centre).flatten(2)
     for slot in range(_BLENDS):

@@ -1,5 +1,6 @@
 """Batches on the training device. A step's samples and augmentation follow from seed and step."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from dgproto_algo.data import augment
 from dgproto_algo.data.dataset import DomainData, Indices
 from dgproto_algo.data.splits import Splits
 
+_COPY_CHUNK = 256
+
 
 def normalise(x: Tensor, mean: Tensor, std: Tensor) -> Tensor:
     """Turn ``[N, C, S, S]`` from 0 to 255 into a network's input, in channels-last memory."""
@@ -20,7 +23,7 @@ def normalise(x: Tensor, mean: Tensor, std: Tensor) -> Tensor:
 
 
 class Images:
-    """A dataset's images as a network takes them, streamed from the cache batch by batch."""
+    """A dataset's images as a network takes them: streamed from the cache, or resident."""
 
     def __init__(
         self, data: DomainData, mean: Sequence[float], std: Sequence[float], device: torch.device
@@ -29,16 +32,36 @@ class Images:
         self.mean, self.std = (list(mean), list(std)) if data.from_files else ([0.0], [1.0])
         self._mean = torch.tensor(self.mean, device=device).view(-1, 1, 1)
         self._std = torch.tensor(self.std, device=device).view(-1, 1, 1)
+        self.pinned = False
+        self._resident: Tensor | None = None
 
-    def upload(self, array: NDArray[Any]) -> Tensor:
-        """Start a copy to the device. From pinned memory the host need not wait for it."""
+    @property
+    def total_bytes(self) -> int:
+        return math.prod(self.data.pixels.shape)
+
+    def make_resident(self) -> None:
+        """Copy every image to the device, so that only indices travel from then on."""
+        resident = torch.empty(self.data.pixels.shape, dtype=torch.uint8, device=self.device)
+        for start in range(0, len(resident), _COPY_CHUNK):
+            indices = np.arange(start, min(start + _COPY_CHUNK, len(resident)))
+            resident[start : start + _COPY_CHUNK] = self.on_host(self.data.pixels[indices])
+        self._resident = resident
+
+    def on_host(self, array: NDArray[Any]) -> Tensor:
         tensor = torch.from_numpy(np.asarray(array))
-        if self.device.type == "cuda":
-            return tensor.pin_memory().to(self.device, non_blocking=True)
-        return tensor.to(self.device)
+        return tensor.pin_memory() if self.pinned else tensor
 
-    def raw(self, indices: Indices) -> Tensor:
-        return self.upload(self.data.pixels[indices])
+    def upload(self, tensor: Tensor) -> Tensor:
+        """Copy to the device. From pinned memory, the host does not wait for it."""
+        return tensor.to(self.device, non_blocking=self.pinned)
+
+    def request(self, indices: Indices) -> Tensor:
+        """Return what must travel to the device for these images: themselves, or their indices."""
+        return self.on_host(self.data.pixels[indices] if self._resident is None else indices)
+
+    def receive(self, request: Tensor) -> Tensor:
+        sent = self.upload(request)
+        return sent if self._resident is None else self._resident[sent]
 
     def prepared(self, raw: Tensor, packed: Tensor | None = None) -> Tensor:
         """Return the network's input for uint8 images, augmented if parameters are given."""
@@ -46,7 +69,7 @@ class Images:
         return normalise(x, self._mean, self._std)
 
     def __getitem__(self, indices: Indices) -> Tensor:
-        return self.prepared(self.raw(indices))
+        return self.prepared(self.receive(self.request(indices)))
 
 
 class Feed:
@@ -74,16 +97,24 @@ class Feed:
                 chosen.append(pool[chances.searchsorted(random.random(self.batch_size), "right")])
         return np.concatenate(chosen)
 
-    def fetch(self, step: int) -> list[Tensor]:
-        """Do the host's share of a step: return its labels, raw images and any augmentation."""
-        random = np.random.default_rng([self.seed, step])
+    def gather(self, step: int) -> list[Tensor]:
+        """Do the host's share of a step: draw its labels, its images and any augmentation."""
+        random, images = np.random.default_rng([self.seed, step]), self.images
         indices = self.sample(random)
-        inputs = [self.images.upload(self.labels[indices]), self.images.raw(indices)]
+        gathered = [images.on_host(self.labels[indices]), images.request(indices)]
         if self.augmented:
-            assert self.images.data.original_sizes is not None
-            draws = augment.draw(random, self.images.data.original_sizes[indices])
-            inputs.append(self.images.upload(augment.pack(draws)))
-        return inputs
+            assert images.data.original_sizes is not None
+            draws = augment.draw(random, images.data.original_sizes[indices])
+            gathered.append(images.on_host(augment.pack(draws)))
+        return gathered
+
+    def send(self, gathered: list[Tensor]) -> list[Tensor]:
+        labels, request, *packed = gathered
+        upload = self.images.upload
+        return [upload(labels), self.images.receive(request), *map(upload, packed)]
+
+    def fetch(self, step: int) -> list[Tensor]:
+        return self.send(self.gather(step))
 
     def assemble(self, inputs: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
         """Do the device's share: return an ``(images, labels)`` pair for each source domain."""

@@ -72,6 +72,11 @@ _BACKBONE = [
     Hparam("freeze_until", None, optional(TEXT),
            "Freeze the backbone up to and including this stage: `stem`, `layer1` to `layer4`, or "
            "`all`."),
+    Hparam("precision", "default", one_of("default", "fp32", "tf32", "bf16"),
+           "`default` is PyTorch's and DomainBed's: float32, with TF32 convolutions on recent "
+           "GPUs. `fp32` allows no TF32, and `tf32` also in matrix products. `bf16` runs the "
+           "backbone under autocast; heads, losses and prototypes stay in float32.",
+           scope=Scope.RUNNER),
 ]
 
 _NOISE = _scoped(

@@ -32,6 +32,8 @@ def recipe(config: RunConfig) -> tuple[Hparams, Any]:
     theirs = getattr(algorithms, config.algorithm, None)
     if not (isinstance(theirs, type) and issubclass(theirs, algorithms.Algorithm)):
         raise unknown("algorithm", config.algorithm, {*ALGORITHMS, *algorithms.ALGORITHMS})
+    if config.compile or config.cuda_graph:
+        raise UserError(f"--compile and --cuda_graph are for our algorithms, not {theirs.__name__}")
 
     from dgproto_algo.plugin.adapter import adapted
 

@@ -111,7 +111,7 @@ def _table(number: int, rows: list[Row], recipe: Pairs, style: Style, with_paper
             ours = {_column(row): row.average for row in lines.get((method, tuning), [])}
             found = [ours.get(column) for column in columns]
             texts = _with_derived(
-                number, list(map(style.cell, found)), [c and c.mean for c in found], style
+                number, list(map(style.cell, found)), [c.mean if c else None for c in found], style
             )
             body.append([f"{method} ({pairs_text(tuning)})" if tuning else method, *marks, *texts])
         if with_paper:

@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 
 from dgproto_algo.catalog import DATASETS
 from dgproto_algo.errors import UserError, some, warn
+from dgproto_algo.hparams.spec import integer
 from dgproto_algo.results.runfiles import Record, RunFolder, read_json, read_lines
 from dgproto_algo.results.setting import Pairs, Setting, setting_of
 
+_COUNT = integer(0)
 _MARKERS = {"results.jsonl", "summary.json", "run.json", "out.txt", "failure.txt", "slurm_job.txt"}
 
 
@@ -131,8 +133,7 @@ def _whole_attempt(folder: RunFolder, steps: int | None) -> list[Record]:
     attempts: list[list[Record]] = []
     taken: set[int] = set()
     for record in records:
-        if not isinstance(record["step"], int):
-            raise UserError(f"{folder.records} has the step {record['step']!r}")
+        record["step"] = _COUNT.check(f"the step in {folder.records}", record["step"])
         if not attempts or record["step"] in taken or record["args"] != attempts[-1][0]["args"]:
             attempts.append([])
             taken = set()

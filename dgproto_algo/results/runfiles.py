@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dgproto_algo.errors import DgprotoError, UserError
-from dgproto_algo.results.text import write_csv
+from dgproto_algo.results.text import read_text, write_csv
 
 FORMAT = 1
 NOISE_COLUMNS = ("domain", "index", "path", "label", "noisy_label")
@@ -152,11 +152,11 @@ def read_json(path: Path) -> Record:
 def read_lines(path: Path) -> tuple[list[Record], bool]:
     """Return the records of a JSON-lines file, and whether a torn last line was left out."""
     try:
-        content = path.read_bytes()
-        text = content.decode(json.detect_encoding(content))
+        text = read_text(path)
     except (OSError, UnicodeError) as error:
         raise UserError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
-    decode, records = json.JSONDecoder().raw_decode, []
+    decode = json.JSONDecoder().raw_decode
+    records: list[Record] = []
     position = _GAP.match(text).end()  # type: ignore[union-attr]
     while position < len(text):
         try:
@@ -165,9 +165,10 @@ def read_lines(path: Path) -> tuple[list[Record], bool]:
             if "\n" not in text[position:].rstrip():
                 return records, True
             record = None
-        if not isinstance(record, dict):
+        batch = record if isinstance(record, list) else [record]  # as after `jq --slurp`
+        if not all(isinstance(member, dict) for member in batch):
             line = text.count("\n", 0, position) + 1
             raise UserError(f"{path} is damaged at line {line}")
-        records.append(record)
+        records += batch
         position = _GAP.match(text, position).end()  # type: ignore[union-attr]
     return records, False

@@ -41,7 +41,7 @@ Picks = dict[tuple[Setting, str], dict[tuple[int, HeldOut], Pick]]
 def select(runs: list[FinishedRun]) -> Picks:
     picks: Picks = defaultdict(dict)
     for setting, members in _by_setting(runs):
-        pairs = {
+        pairs: dict[tuple[int, int, HeldOut], FinishedRun] = {
             (run.trial, run.hparams_seed, run.held_out): run
             for run in members
             if len(run.held_out) == 2 and run.every_step

@@ -96,7 +96,9 @@ def setting_of(run: Record, domains: tuple[str, ...], steps: int) -> tuple[Setti
     algorithm = (members[0]["args"] if members else args)["algorithm"]
     dataset = args["dataset"]
     defaults = _declared(algorithm, dataset, None)
-    drawn = _declared(algorithm, dataset, search_seed(args["hparams_seed"], args["trial_seed"]))
+    drawn = _declared(
+        algorithm, dataset, search_seed(int(args["hparams_seed"]), int(args["trial_seed"]))
+    )
     given = args.get("hparams")
     given = given if isinstance(given, dict) else parse_overrides(given)
     if not ours:

@@ -94,10 +94,10 @@ def labelled(settings: Sequence[Setting]) -> tuple[dict[Setting, str], list[str]
     return labels, notes + ([f"Unlike the paper's recipe: {pairs_text(shared)}."] if shared else [])
 
 
-def row_notes(rows: Iterable[Row], label: Callable[[Row], str]) -> list[str]:
+def row_notes(rows: list[Row], label: Callable[[Row], str]) -> list[str]:
     """Say which runs are missing, and each caveat once, with the rows it concerns."""
-    rows, concerned = list(rows), defaultdict(dict)  # type: ignore[var-annotated]
-    notes = {}
+    concerned: dict[str, dict[str, None]] = defaultdict(dict)
+    notes: dict[str, None] = {}
     for row in rows:
         if row.average.missing:
             notes[f"* {label(row)} lacks {some(row.average.missing, 12)}."] = None
@@ -135,7 +135,9 @@ def noise_table(rows: list[Row], style: Style) -> Table:
         header += [str(level), "drop"] if level.rate else [str(level)]
         for line, members in zip(body, by_method.values(), strict=True):
             cell = next((row.average for row in members if row.setting.noise == level), None)
-            line += [style.cell(cell)] + [style.difference(cell and cell.drop)] * bool(level.rate)
+            line += [style.cell(cell)] + [style.difference(cell.drop if cell else None)] * bool(
+                level.rate
+            )
     notes += row_notes(
         rows, lambda r: f"{labels[replace(r.setting, noise=Noise())]}, {r.setting.noise}"
     )

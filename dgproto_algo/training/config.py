@@ -57,6 +57,10 @@ class RunConfig:
     skip_unreadable: bool = False
     save_interval: float | None = None
     tensorboard: bool = False
+    data_on_device: bool = False
+    prefetch: bool = False
+    compile: bool = False
+    cuda_graph: bool = False
 
     def checked(self) -> "RunConfig":
         """Return a copy with the dataset and its schedule filled in, or name what is wrong."""

@@ -114,6 +114,7 @@ def _summary(trainer: Trainer, selections: dict[str, Any]) -> Record:
         "stopped_early": trainer.step + 1 < trainer.steps,
         "seconds": trainer.seconds,
         "device": torch.cuda.get_device_name() if device.type == "cuda" else device.type,
+        "precision": run.hparams["precision"],
         "threads": torch.get_num_threads(),
         "versions": {"dgproto": __version__, "python": platform.python_version(), **packages},
     }

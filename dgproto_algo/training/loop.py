@@ -11,8 +11,9 @@ from dgproto_algo.algorithm import Terms, check_finite
 from dgproto_algo.data.feed import Feed
 from dgproto_algo.progress import progress_bar
 from dgproto_algo.results.runfiles import Record
-from dgproto_algo.training import resume
+from dgproto_algo.training import resume, speed
 from dgproto_algo.training.evaluation import Evaluator, Scores, accuracy_fields, mean_accuracy
+from dgproto_algo.training.graph import GraphedStep, Step
 from dgproto_algo.training.log import Curve, TermMeans
 from dgproto_algo.training.run import Run
 from dgproto_algo.training.selection import Best, MovingAverage, Swad
@@ -40,6 +41,12 @@ class Trainer:
         self.best = Best()
         self.swad = Swad(algorithm, run.hparams) if run.hparams["swad"] else None
         self.eoa = MovingAverage(algorithm, run.hparams) if run.hparams["eoa"] else None
+        self._fetch = speed.data_path(run.config, feed)
+        if run.config.compile:
+            speed.compile_step(algorithm, feed)
+        self._take: Step = self._on_device
+        if run.config.cuda_graph:
+            self._take = GraphedStep(self._on_device, algorithm.optimizer)
         self._origin = time.monotonic()
         self._stepping_seconds = 0.0  # since the last checkpoint
 
@@ -82,10 +89,11 @@ class Trainer:
             self.eoa.before_step(step)
         if self.run.config.task == "domain_adaptation" and hasattr(self.algorithm, "unlabeled"):
             self.algorithm.unlabeled = self.feed.unlabeled(step)
-        self.terms.add(self._on_device(self.feed.fetch(step)))
+        self.terms.add(self._take(self._fetch(step)))
         self.step = step
 
     def _on_device(self, inputs: list[torch.Tensor]) -> Terms:
+        """Augment, optimise and average: all of a step that a CUDA graph can hold."""
         terms = self.algorithm.step(self.feed.assemble(inputs))
         if self.swad is not None and not self.swad.valley.ended:
             self.swad.sum.add()

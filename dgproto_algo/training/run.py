@@ -23,6 +23,7 @@ from dgproto_algo.hparams import Hparams
 from dgproto_algo.machine import cache_home
 from dgproto_algo.results.runfiles import RunFolder
 from dgproto_algo.training.config import IDENTITY, RunConfig, held_out_indices
+from dgproto_algo.training.speed import set_precision
 
 # Takes DomainBed's four arguments, and returns something with our Algorithm's step() and predict().
 Factory = Callable[[tuple[int, int, int], int, int, Hparams], Any]
@@ -101,6 +102,7 @@ class Run:
         np.random.seed(self.config.seed)  # noqa: NPY002 (DomainBed's algorithms draw from it)
         torch.manual_seed(self.config.seed)
         torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
+        set_precision(self.hparams["precision"])
         shape = self.data.input_shape, len(self.data.classes), len(self.splits.sources)
         algorithm = (factory or algorithm_class(self.config.algorithm))(*shape, self.hparams)
         algorithm.to(device).train()

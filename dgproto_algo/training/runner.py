@@ -17,6 +17,7 @@ from dgproto_algo.training.log import tensorboard_writer_class
 from dgproto_algo.training.loop import Trainer
 from dgproto_algo.training.resume import Stopped
 from dgproto_algo.training.run import Factory, Run, backbone_of, choose_device
+from dgproto_algo.training.speed import check_switches, keep_compiled_code
 
 
 def train(
@@ -31,6 +32,9 @@ def train(
     if hparams is None:
         hparams = config.resolved_hparams()
     device = choose_device(config.device)
+    check_switches(config, device, hparams["precision"])
+    if config.compile:
+        keep_compiled_code(config)
     if device.type == "cpu":
         keep_freed_memory()
     if config.tensorboard:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from dgproto_algo.errors import UserError
-from dgproto_algo.machine import usable_cores
+from dgproto_algo.machine import memory_bytes, usable_cores
 from sweeps.launchers import Options
 from sweeps.task import Task
 
@@ -29,8 +29,7 @@ def slots(options: Options) -> list[dict[str, str]]:
         return [{"CUDA_VISIBLE_DEVICES": gpus[index % len(gpus)]} for index in range(count)]
     if options.device == "cuda":
         raise UserError("--device cuda: PyTorch sees no GPU")
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    fitting = min(usable_cores() // options.cpus_per_job, memory // _MEMORY_PER_CPU_JOB)
+    fitting = min(usable_cores() // options.cpus_per_job, memory_bytes() // _MEMORY_PER_CPU_JOB)
     return [{}] * (options.jobs or max(fitting, 1))
 
 

@@ -58,7 +58,8 @@ def run(tasks: Sequence[Task], options: Options) -> Iterator[Task]:
             num_gpus=1 / options.jobs_per_gpu if on_gpu else 0,
             max_retries=options.retries,  # for a lost worker or node; the run then resumes
         )
-        waiting, running = list(reversed(tasks)), {}
+        waiting = list(reversed(tasks))
+        running: dict[Any, Task] = {}
         while waiting or running:
             while waiting and len(running) < (options.jobs or len(tasks)):
                 task = waiting.pop()

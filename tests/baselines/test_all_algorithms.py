@@ -11,7 +11,7 @@ def test_it_learns_noisy_digits_with_swad(algorithm, tmp_path):
     hparams = {"noise_type": "symm_exc", "noise_rate": 0.2, "swad": True, "batch_size": 6}
     options = {"algorithm": algorithm, "steps": 151, "checkpoint_freq": 50, "test_envs": 1}
     swad = train(tmp_path, hparams, **options)["selections"]["swad"]
-    assert swad["id_acc"] > 0.4 and swad["ood_acc"] > 0.4  # chance is 0.1
+    assert swad["id_acc"] > 0.55 and swad["ood_acc"] > 0.55  # chance is 0.1
 
 
 @pytest.mark.slow

@@ -1,3 +1,4 @@
+import json
 import math
 import re
 
@@ -153,6 +154,13 @@ def test_a_damaged_file_is_skipped_by_name(tmp_path, damage, capsys):
 def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
     path = domainbeds(tmp_path, [(0.5, 0.2), (0.6, 0.3)]) / "results.jsonl"
     path.write_text(path.read_text().replace("\n", "\n\n").rstrip(), encoding, newline="\r\n")
+    assert list(cells(tmp_path)["mean"]) == [30]
+
+
+def test_records_rewritten_by_another_tool_read_the_same(tmp_path):
+    path = domainbeds(tmp_path, [(0.5, 0.2), (0.6, 0.3)]) / "results.jsonl"
+    records = [json.loads(line, parse_int=float) for line in path.read_text().splitlines()]
+    path.write_text(json.dumps(records, indent=1))
     assert list(cells(tmp_path)["mean"]) == [30]
 
 

@@ -86,6 +86,7 @@ def test_it_survives_killing_a_worker_and_the_launcher(launcher, unbroken, tmp_p
     first.kill()
     first.wait()
     wait_for(lambda: not any("sweeps.worker" in _cmdline(process) for process in orphans))
+    wait_for(lambda: not RunFolder(saved.parent).is_locked())
     main(words("status", tmp_path))
     assert "cut off" in capsys.readouterr().out
     assert subprocess.run(command, env=environment, check=False).returncode == 0

@@ -109,7 +109,10 @@ def test_pairs_and_the_random_search(grid):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_grid_saved_on_windows_reads_the_same(grid, encoding):
     expected = list(plan_of(grid(MINIMAL)).jobs)
-    assert list(plan_of(grid(MINIMAL, encoding=encoding, newline="\r\n")).jobs) == expected
+    assert (
+        list(plan_of(grid(MINIMAL.replace(" =", "\xa0="), encoding=encoding, newline="\r\n")).jobs)
+        == expected
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,84 @@
+"""The switches that make a run faster on a GPU. ``docs/speed.md`` says which have been tried."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dgproto_algo.data.feed import Feed
+from dgproto_algo.errors import UserError
+from dgproto_algo.machine import bytes_text, cache_home, memory_bytes
+from dgproto_algo.training.config import RunConfig
+
+Fetch = Callable[[int], list[Tensor]]
+
+# Whether convolutions, and whether matrix products, may use TF32. "default" is PyTorch's.
+_TF32 = {
+    "default": (True, False),
+    "fp32": (False, False),
+    "tf32": (True, True),
+    "bf16": (True, False),
+}
+RESIDENT_SHARE = 0.4  # of the device's free memory; the rest is for training, and for other jobs
+
+
+def check_switches(config: RunConfig, device: torch.device, precision: str) -> None:
+    if device.type != "cuda" and (config.cuda_graph or precision == "tf32"):
+        switch = "--cuda_graph" if config.cuda_graph else 'precision "tf32"'
+        raise UserError(f"{switch} needs a CUDA device, and this run is on {device}")
+
+
+def set_precision(precision: str) -> None:
+    """Set PyTorch's global switches. Autocast is the backbone's own business."""
+    torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = _TF32[precision]
+
+
+def keep_compiled_code(config: RunConfig) -> None:
+    """Keep compiled code beside the image cache, where a sweep's later jobs find it."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    # Importing the compiler, as every optimiser does, puts its default in the environment.
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) == default_cache_dir():
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(
+            cache_home(config.cache_dir).absolute() / "compiled"
+        )
+
+
+def compile_step(algorithm: Any, feed: Feed) -> None:
+    """Compile the losses and the augmentation. Evaluation, with its many shapes, stays eager."""
+    algorithm.objective = torch.compile(algorithm.objective, dynamic=False)
+    vars(feed)["assemble"] = torch.compile(feed.assemble, dynamic=False)
+
+
+def data_path(config: RunConfig, feed: Feed) -> Fetch:
+    """Return the function that puts a step's inputs on the device."""
+    images, prefetch = feed.images, config.prefetch
+    if config.data_on_device:
+        on_gpu = images.device.type == "cuda"
+        room = torch.cuda.mem_get_info()[0] if on_gpu else memory_bytes()
+        if images.total_bytes <= RESIDENT_SHARE * room:
+            images.make_resident()
+        else:
+            print(f"The images take {bytes_text(images.total_bytes)}: streaming them instead")
+            prefetch = True
+    # Files decoded on the fly use Pillow's global switches, which two threads must not share.
+    prefetch = prefetch and not config.no_cache
+    images.pinned = images.device.type == "cuda" and (prefetch or config.data_on_device)
+    return Prefetcher(feed) if prefetch else feed.fetch
+
+
+class Prefetcher:
+    """Has a thread gather the next step's images while this step runs."""
+
+    def __init__(self, feed: Feed) -> None:
+        self._feed, self._thread = feed, ThreadPoolExecutor(1)
+        self._ahead: dict[int, Future[list[Tensor]]] = {}
+
+    def __call__(self, step: int) -> list[Tensor]:
+        ready = self._ahead.pop(step, None)
+        gathered = ready.result() if ready else self._feed.gather(step)
+        self._ahead = {step + 1: self._thread.submit(self._feed.gather, step + 1)}
+        return self._feed.send(gathered)
