@@ -72,7 +72,9 @@ def absolute(path: str | None) -> str | None:
 
 
 def _blocks(args: argparse.Namespace) -> list[Block]:
-    blocks = load_grid(args.grid)
+    from sweeps.plan import check_keys
+
+    check_keys(blocks := load_grid(args.grid))
     changes = {name: value for name in _BLOCK_FLAGS if (value := getattr(args, name)) is not None}
     for name in ("datasets", "algorithms"):
         wanted = changes.pop(name, None)

@@ -96,11 +96,13 @@ def shipped_grids() -> list[str]:
     return sorted(path.stem for path in SHIPPED.glob("*.toml"))
 
 
-def find_grid(name: str, beside: Path = Path()) -> Path:
-    """Return the file that ``name`` stands for: a shipped grid's name, or a path."""
+def find_grid(name: str, beside: Path | None = None) -> Path:
+    """Return the file for a shipped grid's name, or a path. Includes look beside them first."""
+    if beside is not None and (beside / f"{name}.toml").is_file():
+        return beside / f"{name}.toml"
     if name in shipped_grids():
         return SHIPPED / f"{name}.toml"
-    path = beside / Path(name).expanduser()
+    path = (beside or Path()) / Path(name).expanduser()
     if path.is_file():
         return path
     if path.suffix or len(Path(name).parts) > 1:
@@ -108,7 +110,7 @@ def find_grid(name: str, beside: Path = Path()) -> Path:
     raise unknown("grid", name, shipped_grids())
 
 
-def load_grid(name: str, beside: Path = Path(), above: tuple[Path, ...] = ()) -> list[Block]:
+def load_grid(name: str, beside: Path | None = None, above: tuple[Path, ...] = ()) -> list[Block]:
     path = find_grid(name, beside)
     if path.resolve() in above:
         raise UserError(f"{path} includes itself")
@@ -131,10 +133,13 @@ def _interpret(document: dict[str, Any]) -> tuple[list[str], list[Block]]:
     names = (
         _list("include", _listed("include", document["include"])) if "include" in document else []
     )
-    if "runs" not in document and names:
-        if common and "datasets" not in common:
-            raise UserError(f"{', '.join(common)} would not apply to included grids; use flags")
-        return names, [_block(common)] if common else []
+    if names and common:
+        raise UserError(
+            f"{', '.join(common)} would not apply to the included grids; put this file's own "
+            "settings under [[runs]], and change included grids with flags"
+        )
+    if names and "runs" not in document:
+        return names, []
     blocks = []
     for own in _list("runs", document.get("runs", [{}])):
         own = {key: _listed(key, value) for key, value in _table("each of runs", own).items()}

@@ -14,8 +14,8 @@ from typing import Any
 
 from dgproto_algo.catalog import dataset_info
 from dgproto_algo.data.layout import read_layout
-from dgproto_algo.errors import UserError
-from dgproto_algo.hparams import HPARAMS, Hparams, seed_hash
+from dgproto_algo.errors import UserError, warn
+from dgproto_algo.hparams import HPARAMS, Hparams, parse_overrides, seed_hash
 from dgproto_algo.hparams.resolve import declared_values, search_seed
 from dgproto_algo.plugin.borrowed import own_keys, recipe
 from dgproto_algo.results.ensemble import ensemble_name
@@ -48,6 +48,23 @@ class Plan:
     jobs: dict[str, Job] = field(default_factory=dict)
     ensembles: dict[Path, list[Job]] = field(default_factory=dict)
 
+    def add(self, job: Job) -> Job:
+        """Return the job, or the same one if it is planned already."""
+        planned = self.jobs.setdefault(job.name, job)
+        if planned.hparams["weights"] != job.hparams["weights"]:
+            raise UserError(
+                f"{planned.hparams['weights']} and {job.hparams['weights']} need different names: "
+                "a job knows its weights by the file's name alone"
+            )
+        return planned
+
+
+def check_keys(blocks: Sequence[Block]) -> None:
+    """Refuse an algorithm's key in a block that lacks the algorithm."""
+    for block in blocks:
+        for hparams in block.hparam_sets():
+            _check_owners(hparams, block.algorithms)
+
 
 def make_plan(blocks: Sequence[Block], base: RunConfig, overrides: Hparams) -> Plan:
     """Plan every block, with ``base`` for the flags that are no part of a job's identity.
@@ -56,11 +73,12 @@ def make_plan(blocks: Sequence[Block], base: RunConfig, overrides: Hparams) -> P
     """
     plan = Plan()
     _check_owners(overrides, [name for block in blocks for name in block.algorithms])
+    varied = {name for block in blocks for table in (*block.variants, block.vary) for name in table}
+    if flattened := sorted(varied & overrides.keys()):
+        warn(f"--hparams fixes {', '.join(flattened)}, which the grid varies; those jobs merge")
     for block in blocks:
-        for hparams in block.hparam_sets():
-            _check_owners(hparams, block.algorithms)
         for members in _expand(block, base, overrides):
-            members = [plan.jobs.setdefault(job.name, job) for job in members]
+            members = list(map(plan.add, members))
             if len(members) > 1:
                 first = members[0].config
                 name = _name(
@@ -109,7 +127,8 @@ def _expand(block: Block, base: RunConfig, overrides: Hparams) -> Iterator[list[
             seeds = [
                 seed_hash(dataset, held_out, hparams_seed, trial, m) for m in range(block.ensemble)
             ]
-            yield [_job(dataclasses.replace(config, seed=seed).checked()) for seed in seeds]
+            configs = [dataclasses.replace(config, seed=seed).checked() for seed in seeds]
+            yield [_job(member, searching=block.n_hparams > 1) for member in configs]
 
 
 def _meant_for(algorithm: str, block: Block, hparams: Hparams) -> Hparams:
@@ -141,13 +160,16 @@ def _held_outs(test_envs: Any, domains: Sequence[str]) -> list[list[int]]:
     return [held_out_indices(c if isinstance(c, list) else [c], domains) for c in choices]
 
 
-def _job(config: RunConfig) -> Job:
+def _job(config: RunConfig, searching: bool) -> Job:
     assert config.dataset is not None
     hparams, _ = recipe(config)
     seed = search_seed(config.hparams_seed, config.trial_seed)
     usual = declared_values(config.algorithm, config.dataset, seed)
     # Only what differs, so that a hyper-parameter added in a later release renames no folder.
     changes = {name: value for name, value in hparams.items() if usual.get(name) != value}
+    if searching:  # a search with a key fixed is another search, even where a draw has that value
+        fixed = parse_overrides(config.hparams).keys() & HPARAMS.keys()
+        changes |= {name: hparams[name] for name in sorted(fixed) if HPARAMS[name].search}
     if "weights" in changes:
         changes["weights"] = Path(changes["weights"]).name
     changes = {k: v for k, v in changes.items() if k not in ("resnet18", "resnet50_augmix")}

@@ -2,12 +2,14 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from statistics import fmean, pstdev, stdev
 
 from dgproto_algo.catalog import ALGORITHMS
+from dgproto_algo.hparams.resolve import declared_values
+from dgproto_algo.results.reading import OPTIMISER_KEYS
 from dgproto_algo.results.selection import SELECTIONS, HeldOut, Pick, Picks
-from dgproto_algo.results.setting import AVERAGING, Noise, Setting
+from dgproto_algo.results.setting import AVERAGING, Noise, Setting, pairs_text
 
 SPREADS = {
     "domainbed": "DomainBed's error (population standard deviation / sqrt(n))",
@@ -30,16 +32,16 @@ class Difference:
 
 @dataclass
 class Cell:
-    """A figure for each trial.
+    """A figure for each trial, and the runs behind it.
 
     Attributes:
-        missing: the trials that other cells of its row have and this one lacks, in words.
+        missing: the runs that comparable cells have and this one lacks, in words.
         versus_erm: its difference from ERM on the same data, labels and recipe.
         drop: its difference from the same setting on clean labels.
     """
 
     trials: dict[int, float]
-    runs: list[str]
+    runs: dict[int, list[str]]
     missing: list[str]
     versus_erm: Difference | None = None
     drop: Difference | None = None
@@ -66,8 +68,7 @@ class Row:
     metric: str
     by_domain: dict[str, Cell]
     average: Cell
-    candidates: tuple[int, int]  # the fewest and the most draws of a random search behind a figure
-    caveats: list[str] = field(default_factory=list)
+    caveats: list[str]
 
     def cells(self) -> dict[str | None, Cell]:
         return {**self.by_domain, None: self.average}  # type: ignore[dict-item]
@@ -86,28 +87,41 @@ def paired(cell: Cell, base: Cell) -> Difference | None:
     return Difference(mean, mean - half, mean + half, n)
 
 
+def average_of(cells: list[Cell]) -> Cell:
+    """Average within each trial that all of the cells have."""
+    whole = [trial for trial in cells[0].trials if all(trial in cell.trials for cell in cells)]
+    return Cell(
+        {trial: fmean(cell.trials[trial] for cell in cells) for trial in whole},
+        {trial: [run for cell in cells for run in cell.runs[trial]] for trial in whole},
+        [what for cell in cells for what in cell.missing],
+    )
+
+
 def build_rows(picks: Picks) -> list[Row]:
-    # What a row is expected to have: any trial that some selection found for its setting.
-    slots: dict[Setting, set[tuple[int, HeldOut]]] = defaultdict(set)
+    # A row is expected to have every trial and held-out domain of any run that it compares with.
+    # So all averages that are ever subtracted from one another are over the same domains.
+    slots: dict[object, set[tuple[int, HeldOut]]] = defaultdict(set)
     for (setting, _), chosen in picks.items():
-        slots[setting] |= chosen.keys()
+        slots[_experiment(setting)] |= chosen.keys()
     rows = {
-        (setting, selection, metric): _row(setting, selection, metric, chosen, slots[setting])
-        for (setting, selection), chosen in picks.items()
+        (setting, name, metric): _row(setting, name, metric, chosen, slots[_experiment(setting)])
+        for (setting, name), chosen in picks.items()
         for metric in METRICS
         if any(getattr(pick, metric) is not None for pick in chosen.values())
     }
-    for (setting, selection, metric), row in rows.items():
-        erm = next(
-            filter(None, (rows.get((s, selection, metric)) for s in _controls(setting))), None
-        )
-        clean = rows.get((replace(setting, noise=Noise()), selection, metric))
+    for (setting, name, metric), row in rows.items():
+        erm = next(filter(None, (rows.get((s, name, metric)) for s in _controls(setting))), None)
+        clean = rows.get((replace(setting, noise=Noise()), name, metric))
         for domain, cell in row.cells().items():
-            if erm and erm is not row and domain in erm.cells():
+            if erm and erm is not row:
                 cell.versus_erm = paired(cell, erm.cells()[domain])
-            if clean and clean is not row and domain in clean.cells():
+            if clean and clean is not row:
                 cell.drop = paired(cell, clean.cells()[domain])
     return sorted(rows.values(), key=_order)
+
+
+def _experiment(setting: Setting) -> object:
+    return setting.dataset, setting.domains, setting.data, setting.recipe
 
 
 def _controls(setting: Setting) -> list[Setting]:
@@ -132,26 +146,34 @@ def _row(
         found = {trial: chosen[trial, held_out] for trial in trials if (trial, held_out) in chosen}
         by_domain[name] = Cell(
             {trial: 100 * getattr(pick, metric) for trial, pick in found.items()},
-            [run.path for pick in found.values() for run in pick.runs],
+            {trial: [run.path for run in pick.runs] for trial, pick in found.items()},
             [f"{name} trial {trial}" for trial in trials if trial not in found],
         )
-    whole = [trial for trial in trials if all(trial in cell.trials for cell in by_domain.values())]
-    average = Cell(
-        {trial: fmean(cell.trials[trial] for cell in by_domain.values()) for trial in whole},
-        [run.path for trial in whole for held in columns for run in chosen[trial, held].runs],
-        [what for cell in by_domain.values() for what in cell.missing],
-    )
+    average = average_of(list(by_domain.values()))
+    return Row(setting, selection, metric, by_domain, average, _caveats(setting, selection, chosen))
+
+
+def _caveats(
+    setting: Setting, selection: str, chosen: dict[tuple[int, HeldOut], Pick]
+) -> list[str]:
     counts = [pick.candidates for pick in chosen.values()]
     runs = [run for pick in chosen.values() for run in pick.runs]
-    row = Row(setting, selection, metric, by_domain, average, (min(counts), max(counts)))
+    caveats = []
     if runs[0].differences:
-        row.caveats.append(f"not the complete {setting.dataset}: {'; '.join(runs[0].differences)}")
+        caveats.append(f"not the complete {setting.dataset}: {'; '.join(runs[0].differences)}")
     if stuck := sum(run.selections.get(selection, {}).get("converged") is False for run in runs):
-        row.caveats.append(f"SWAD found no valley in {stuck} of {len(runs)} runs")
+        caveats.append(f"SWAD found no valley in {stuck} of {len(runs)} runs")
     if max(counts) > 1:
         number = f"{min(counts)} to {max(counts)}" if min(counts) < max(counts) else max(counts)
-        row.caveats.append(f"each figure is selected from {number} hyper-parameter draws")
-    return row
+        caveats.append(f"each figure is selected from {number} hyper-parameter draws")
+    elif any(run.hparams_seed for run in runs):
+        caveats.append("the hyper-parameters are random draws, not the defaults")
+    else:  # DomainBed's defaults are not the paper's
+        expected = declared_values(setting.algorithm, setting.dataset) | dict(setting.recipe)
+        used = zip(OPTIMISER_KEYS, runs[0].optimiser, strict=True)
+        if other := tuple((k, value) for k, value in used if value not in (None, expected[k])):
+            caveats.append(f"its defaults differ from the paper's in {pairs_text(other)}")
+    return caveats
 
 
 def _order(row: Row) -> tuple[object, ...]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from importlib import resources
 from statistics import fmean
 
-from dgproto_algo.results.cells import Row
+from dgproto_algo.results.cells import Cell, Row, average_of
 from dgproto_algo.results.setting import ABLATED, Noise, Pairs, pairs_text
 from dgproto_algo.results.tables import ABSENT, Style, Table, grouped, row_notes, term_marks
 
@@ -109,16 +109,11 @@ def _table(number: int, rows: list[Row], recipe: Pairs, style: Style, with_paper
         marks = term_marks(method) if number == 1 else []
         for tuning in [tuning for name, tuning in lines if name == method] or [()]:
             ours = {_column(row): row.average for row in lines.get((method, tuning), [])}
-            found = [ours.get(column) for column in columns]
-            texts = _with_derived(
-                number, list(map(style.cell, found)), [c.mean if c else None for c in found], style
-            )
+            texts = _our_texts(number, [ours.get(column) for column in columns], style)
             body.append([f"{method} ({pairs_text(tuning)})" if tuning else method, *marks, *texts])
         if with_paper:
             printed = {cell.column: cell for cell in cells if cell.method == method}
-            theirs = [printed[column] for column in columns]
-            texts = [style.figure(cell.mean, cell.spread) for cell in theirs]
-            texts = _with_derived(number, texts, [cell.mean for cell in theirs], style)
+            texts = _printed_texts(number, [printed[column] for column in columns], style)
             body.append([f"{method}, paper's figures", *marks, *texts])
     terms = ["main", *ABLATED.values()] if number == 1 else []
     header = ["Method", *terms, *_headings(number, columns)]
@@ -133,18 +128,24 @@ def _headings(number: int, columns: list[Column]) -> list[str]:
     return [*names[:2], "drop", *names[2:], "drop"] if number == 2 else names
 
 
-def _with_derived(
-    number: int, texts: list[str], means: list[float | None], style: Style
-) -> list[str]:
-    """Add the columns that the paper works out from the others: the average, and the drops."""
+def _our_texts(number: int, cells: list[Cell | None], style: Style) -> list[str]:
+    """Add the columns that the paper derives, the average and the drops, within each trial."""
+    texts = list(map(style.cell, cells))
     if number in (3, 4, 5):
-        known = [mean for mean in means if mean is not None]
-        return [*texts, style.figure(fmean(known) if len(known) == len(means) else None)]
+        known = [cell for cell in cells if cell]
+        return [*texts, style.cell(average_of(known) if len(known) == len(cells) else None)]
     if number == 2:
-        drops = [
-            ABSENT if clean is None or noisy is None else style.signed(noisy - clean)
-            for clean, noisy in (means[:2], means[2:])
-        ]
+        drops = [style.difference(cell.drop if cell else None) for cell in cells[1::2]]
+        return [*texts[:2], drops[0], *texts[2:], drops[1]]
+    return texts
+
+
+def _printed_texts(number: int, cells: list[PaperCell], style: Style) -> list[str]:
+    texts, means = [style.figure(c.mean, c.spread) for c in cells], [c.mean for c in cells]
+    if number in (3, 4, 5):
+        return [*texts, style.figure(fmean(means))]
+    if number == 2:
+        drops = [style.signed(noisy - clean) for clean, noisy in (means[:2], means[2:])]
         return [*texts[:2], drops[0], *texts[2:], drops[1]]
     return texts
 

@@ -16,6 +16,7 @@ from dgproto_algo.hparams.spec import integer
 from dgproto_algo.results.runfiles import Record, RunFolder, read_json, read_lines
 from dgproto_algo.results.setting import Pairs, Setting, setting_of
 
+OPTIMISER_KEYS = ("lr", "batch_size", "weight_decay")
 _COUNT = integer(0)
 _MARKERS = {"results.jsonl", "summary.json", "run.json", "out.txt", "failure.txt", "slurm_job.txt"}
 
@@ -139,12 +140,12 @@ def _whole_attempt(folder: RunFolder, steps: int | None) -> list[Record]:
             taken = set()
         attempts[-1].append(record)
         taken.add(record["step"])
+    furthest = max((record["step"] for record in records), default=0)
     for attempt in reversed(attempts):
         attempt.sort(key=lambda record: record["step"])
         # Without --steps only `done` vouches for the end, and it does not vouch for a torn file.
         budget = steps or attempt[0]["args"].get("steps")
-        longest = not torn and len(attempt) == max(map(len, attempts))
-        if attempt[-1]["step"] + 1 == budget if budget else longest:
+        if attempt[-1]["step"] + 1 == (budget or (None if torn else furthest + 1)):
             if torn:
                 warn(f"{folder.records} ends in a torn line, after its last step")
             if len(attempts) > 1:
@@ -164,7 +165,8 @@ def _finished(
     if ((table < 0) | (table > 1)).any():
         raise UserError(f"{folder.records} has an accuracy outside [0, 1]")
     # A diverged model still predicts some class, and so has an accuracy.
-    table[[not math.isfinite(r.get("loss") or 0) for r in records]] = np.nan
+    losses = {key for record in records[:1] + records[-1:] for key in record if "loss" in key}
+    table[[not math.isfinite(sum(r.get(key) or 0 for key in losses)) for r in records]] = np.nan
     if "fingerprint" not in source and np.isnan(table[:, len(domains) :]).any():
         warn(f"{folder.records} has NaN or missing figures; those steps cannot be selected")
     hparams = source.get("hparams", {})
@@ -175,7 +177,7 @@ def _finished(
         trial=int(args["trial_seed"]),
         held_out=tuple(sorted(map(int, args["test_envs"]))),
         hparams_seed=int(args["hparams_seed"]),
-        optimiser=tuple(hparams.get(name) for name in ("lr", "batch_size", "weight_decay")),
+        optimiser=tuple(hparams.get(name) for name in OPTIMISER_KEYS),
         steps=[record["step"] for record in records],
         in_acc=table[:, : len(domains)],
         out_acc=table[:, len(domains) :],

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean
 
 import numpy as np
@@ -21,6 +22,7 @@ SELECTIONS = {
 }
 
 HeldOut = tuple[int, ...]
+Pairs = dict[tuple[int, int, HeldOut], FinishedRun]  # by trial, search seed and the two held out
 
 
 @dataclass(frozen=True)
@@ -41,26 +43,27 @@ Picks = dict[tuple[Setting, str], dict[tuple[int, HeldOut], Pick]]
 def select(runs: list[FinishedRun]) -> Picks:
     picks: Picks = defaultdict(dict)
     for setting, members in _by_setting(runs):
-        pairs: dict[tuple[int, int, HeldOut], FinishedRun] = {
-            (run.trial, run.hparams_seed, run.held_out): run
-            for run in members
-            if len(run.held_out) == 2 and run.every_step
-        }
-        singles = any(len(run.held_out) == 1 for run in members)
-        slots: dict[tuple[int, HeldOut], list[FinishedRun]] = defaultdict(list)
-        for run in members:
-            if not (singles and len(run.held_out) == 2 and run.every_step):
-                slots[run.trial, run.held_out].append(run)
-        for (trial, held_out), candidates in slots.items():
-            # Other numbers of held-out domains are other experiments, with rows of their own.
-            own = setting
-            if len(held_out) != 1:
-                own = replace(setting, recipe=(*setting.recipe, ("held_out", len(held_out))))
-            groups = _repeats(candidates)
-            for name in SELECTIONS:
-                if pick := _best(groups, lambda run: _pick(name, run, pairs)):  # noqa: B023
-                    picks[own, name][trial, held_out] = pick
+        paired = [run for run in members if len(run.held_out) == 2 and run.every_step]
+        others = [run for run in members if len(run.held_out) != 2 or not run.every_step]
+        pairs = {(run.trial, run.hparams_seed, run.held_out): run for run in paired}
+        _select_among(others, setting, pairs, picks)
+        if (setting, "leave_one_out") not in picks:  # then the pairs are an experiment of their own
+            _select_among(paired, setting, {}, picks)
     return dict(picks)
+
+
+def _select_among(runs: list[FinishedRun], setting: Setting, pairs: Pairs, picks: Picks) -> None:
+    slots: dict[tuple[int, HeldOut], list[FinishedRun]] = defaultdict(list)
+    for run in runs:
+        slots[run.trial, run.held_out].append(run)
+    for (trial, held_out), candidates in slots.items():
+        own = setting
+        if len(held_out) != 1:  # other numbers of held-out domains get rows of their own
+            own = replace(setting, recipe=(*setting.recipe, ("held_out", len(held_out))))
+        groups = _repeats(candidates)
+        for name in SELECTIONS:
+            if pick := _best(groups, partial(_pick, name, pairs=pairs)):
+                picks[own, name][trial, held_out] = pick
 
 
 def _by_setting(runs: list[FinishedRun]) -> Iterator[tuple[Setting, list[FinishedRun]]]:
@@ -106,9 +109,7 @@ def _best(groups: list[list[FinishedRun]], of: Callable[[FinishedRun], Pick | No
     return replace(max(rivals, key=lambda pick: pick.val), candidates=len(rivals))
 
 
-def _pick(
-    name: str, run: FinishedRun, pairs: dict[tuple[int, int, HeldOut], FinishedRun]
-) -> Pick | None:
+def _pick(name: str, run: FinishedRun, pairs: Pairs) -> Pick | None:
     if chosen := run.selections.get(name):
         return Pick(chosen["val_acc"], chosen["ood_acc"], chosen["id_acc"], (run,))
     if not run.steps or not run.held_out or name in ("swad", "eoa"):

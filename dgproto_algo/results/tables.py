@@ -58,7 +58,8 @@ class Style:
             return ABSENT
         if gap.low is None or gap.high is None:
             return f"{self.signed(gap.mean)} (1)"
-        return f"{self.signed(gap.mean)} [{self.signed(gap.low)}, {self.signed(gap.high)}]"
+        interval = f"[{self.signed(gap.low)}, {self.signed(gap.high)}]"
+        return f"{self.signed(gap.mean)} {interval} ({gap.n})"
 
 
 def grouped(rows: Iterable[Row], key: Callable[[Row], Key]) -> dict[Key, list[Row]]:

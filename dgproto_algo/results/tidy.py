@@ -41,7 +41,7 @@ def tidy_rows(row: Row, spread: str) -> list[dict[str, Any]]:
             "missing": cell.missing,
             "caveats": row.caveats,
             "trials": {str(trial): value for trial, value in cell.trials.items()},
-            "runs": cell.runs,
+            "runs": [run for runs in cell.runs.values() for run in runs],
         }
         for domain, cell in row.cells().items()
     ]

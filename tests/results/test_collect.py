@@ -127,7 +127,7 @@ def test_ties_go_to_the_earliest_step_and_the_highest_seed(tmp_path):
 def test_a_nan_cannot_win(tmp_path, capsys):
     folder = domainbeds(tmp_path, [(math.nan, 0.9), (0.5, 0.3), (0.9, 0.1)])
     text = (folder / "results.jsonl").read_text()
-    (folder / "results.jsonl").write_text(text.replace('2, "loss": 1', '2, "loss": NaN'))
+    (folder / "results.jsonl").write_text(text.replace('2, "loss": 1', '2, "loss_c": NaN'))
     assert list(cells(tmp_path)["mean"]) == [30] and "NaN" in capsys.readouterr().err
 
 
@@ -199,3 +199,33 @@ def test_leave_one_out_needs_every_checkpoint(tmp_path):
     assert len(row.runs) == 3
     with pytest.raises(UserError, match="no run"):
         cells(tmp_path / "False", selection="leave_one_out")
+
+
+def test_averages_are_compared_only_over_the_same_domains_and_trials(tmp_path):
+    ours(tmp_path, test_envs=[0, 1], ood=0.8, eval_all=True)
+    ours(tmp_path, test_envs=[0, 2], ood=0.4)
+    ours(tmp_path, test_envs=[0, 1], ood=0.8, algorithm="ProtoCollab")
+    ours(tmp_path, env=0, trial=1)
+    ours(tmp_path, env=0, algorithm="ProtoCollab")
+    frame = cells(tmp_path, "Avg")
+    assert frame.vs_erm.isna().all() and 60 in list(frame["mean"])
+    assert frame.missing[frame.algorithm == "ProtoCollab"].tolist()[0] == ["0+2 trial 0"]
+    assert "0 trial 1" in frame.missing[frame.algorithm == "ProtoCollab"].tolist()[1]
+
+
+def test_table_2s_drop_is_taken_within_trials(tmp_path, capsys):
+    options = {"dataset": "PACS", "algorithm": "ProtoCollab"}
+    for env in range(4):
+        for trial, ood in enumerate([0.8, 0.7, 0.6]):
+            ours(tmp_path, env, trial, {"swad": True}, ood, **options)
+        ours(tmp_path, env, 0, NOISE | {"swad": True}, 0.75, **options)
+    main(["collect", "--input_dir", str(tmp_path), "--table", "2"])
+    assert "85.00 (1)*  -5.00 (1)" in capsys.readouterr().out
+
+
+def test_a_recipe_that_no_flag_shows_is_named(tmp_path):
+    ours(tmp_path / "drawn", hparams_seed=3)
+    assert "random draws" in cells(tmp_path / "drawn").caveats.iloc[0][0]
+    path = domainbeds(tmp_path / "its", [(0.5, 0.5)], dataset="Debug224") / "results.jsonl"
+    path.write_text(path.read_text().replace('"lr": 0.001', '"batch_size": 32'))
+    assert "batch_size=32" in cells(tmp_path / "its").caveats.iloc[0][0]

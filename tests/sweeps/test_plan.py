@@ -127,7 +127,8 @@ def test_a_grid_saved_on_windows_reads_the_same(grid, encoding):
         (MINIMAL + "hparams = { sam_rho = 0.1 }", "belongs to SAM"),
         (MINIMAL + "hparams = { nosie_rate = 0.1 }", "did you mean 'noise_rate'"),
         (MINIMAL + "test_envs = [3]", "out of range"),
-        (MINIMAL + 'include = ["grid.toml"]', "includes itself"),
+        ('include = ["grid.toml"]', "includes itself"),
+        (MINIMAL + 'vary = { weights = ["a/w.pth", "b/w.pth"] }', "need different names"),
         ('include = ["smoke"]\nsteps = 3', "would not apply"),
         ('datasets = "PACS"', "algorithms is missing"),
     ],
@@ -145,3 +146,21 @@ def test_the_stand_in_takes_domainbeds_flags(tmp_path, capsys):
 
         assert sweep.main(["launch", *words.split(), *folders, "--skip_confirmation"]) == 0
     assert capsys.readouterr().out.count("dgproto train") == 20
+
+
+def test_a_search_with_a_fixed_key_has_its_own_default_run(grid):
+    plain = plan_of(grid(MINIMAL)).jobs
+    assert set(plain) < set(plan_of(grid(MINIMAL + "n_hparams = 2")).jobs)
+    assert not set(plain) & set(plan_of(grid(MINIMAL + "n_hparams = 2"), {"lr": 1e-3}).jobs)
+
+
+def test_an_include_finds_the_edited_copy_beside_it(grid, tmp_path):
+    (tmp_path / "table3.toml").write_text(MINIMAL)
+    assert len(plan_of(grid('include = "table3"')).jobs) == 6
+
+
+def test_flags_that_narrow_or_flatten_a_grid(grid, capsys):
+    words = ["launch", str(grid(MINIMAL + "vary = { lambda_align = [0, 1] }")), "--dry_run"]
+    assert main([*words, "--algorithms", "ERM"]) == 0 and "3 jobs" in capsys.readouterr().out
+    assert main([*words, "--hparams", '{"lambda_align": 2}']) == 0
+    assert "which the grid varies" in capsys.readouterr().err
