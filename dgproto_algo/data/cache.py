@@ -7,9 +7,11 @@ entry without one, or of the wrong length, is rebuilt.
 
 import contextlib
 import dataclasses
+import fcntl
 import hashlib
 import json
 import os
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
@@ -25,6 +27,7 @@ from dgproto_algo.machine import bytes_text, free_bytes
 from dgproto_algo.progress import progress_bar
 
 _VERSION = 1  # of the decoding and of the files; part of every slot
+_KEPT_SECONDS = 14 * 24 * 3600
 _WAYS_OUT = "choose another place with --cache_dir, or decode on the fly with --no_cache"
 
 
@@ -120,7 +123,21 @@ def _map(entry: Path, survey: Survey, side: int) -> Pixels:
     shape = (survey.count, side, side, 3)
     if not survey.count:
         return np.empty(shape, np.uint8)
-    return np.memmap(entry.with_suffix(".u8"), np.uint8, "r", shape=shape)
+    with entry.with_suffix(".u8").open("rb") as file:
+        with contextlib.suppress(OSError):  # a read-only cache serves as well
+            fcntl.flock(file, fcntl.LOCK_SH)  # held for as long as the mapping lives
+            os.utime(file.name)
+        return np.memmap(file, np.uint8, "r", shape=shape)
+
+
+def _evict(folder: Path, slot: str) -> None:
+    """Delete this slot's outdated entries and any long unused, unless a job has them mapped."""
+    for pixels in folder.glob("*.u8"):
+        with contextlib.suppress(OSError), pixels.open("rb+") as file:
+            if pixels.name.startswith(slot) or time.time() - pixels.stat().st_mtime > _KEPT_SECONDS:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                pixels.unlink()
+                pixels.with_suffix(".json").unlink()
 
 
 def _open(entry: Path, layout: Layout, side: int, as_seen: bool) -> tuple[Pixels, Survey] | None:
@@ -139,15 +156,14 @@ def _open(entry: Path, layout: Layout, side: int, as_seen: bool) -> tuple[Pixels
 def _build(
     entry: Path, slot: str, layout: Layout, side: int, as_seen: bool
 ) -> tuple[Pixels, Survey]:
-    for outdated in entry.parent.glob(f"{slot}-*"):  # a job that has one mapped keeps its pages
-        outdated.unlink(missing_ok=True)
+    _evict(entry.parent, slot)
     needed, free = len(layout.paths) * side * side * 3, free_bytes(entry.parent)
     if needed > free:
         raise UserError(
             f"the image cache needs {bytes_text(needed)} but {entry.parent} has "
             f"{bytes_text(free)} free; {_WAYS_OUT}"
         )
-    partial = entry.with_suffix(".partial")
+    partial = entry.with_name(f"{slot}.partial")
     try:
         with partial.open("wb") as sink:
             survey = _survey(layout, side, as_seen, sink)

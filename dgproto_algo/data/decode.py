@@ -39,24 +39,24 @@ def to_square(image: Image.Image, side: int, as_seen: bool) -> NDArray[np.uint8]
     transparent, and with deep pixels scaled to 8 bits rather than clipped.
     """
     if as_seen:
-        image = _eight_bit(ImageOps.exif_transpose(image))
+        image = _eight_bit(ImageOps.exif_transpose(image), image.format)
         if image.has_transparency_data:
             ground = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(ground, image.convert("RGBA"))
     return np.asarray(image.convert("RGB").resize((side, side), Image.Resampling.BILINEAR))
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
+def _eight_bit(image: Image.Image, file_format: str | None) -> Image.Image:
     if image.mode[0] not in "IF":
         return image
     values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
-    low, high = min(float(values.min()), 0), float(values.max())
-    if image.mode.startswith("I;16") or image.format == "PPM":
+    high = float(values.max())
+    if image.mode.startswith("I;16") or (image.mode == "I" and file_format in ("PPM", "PNG")):
         full = 65535.0
-    else:  # 32-bit pixels declare no range: take the smallest usual one that holds them
+    else:  # 32-bit pixels declare no range: take the smallest usual one, allowing some overshoot
         usual = (1, 255, 65535) if image.mode == "F" else (255, 65535)
-        full = next((top for top in usual if high <= top), high)
-    return Image.fromarray(np.rint((values - low) * (255 / (full - low))).astype(np.uint8))
+        full = next((top for top in usual if high <= 2 * top), high)
+    return Image.fromarray(np.rint(values.clip(0, full) * (255 / full)).astype(np.uint8))
 
 
 def _formats() -> list[str]:

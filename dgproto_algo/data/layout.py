@@ -10,8 +10,9 @@ from dgproto_algo.catalog import DATASETS, DatasetInfo
 from dgproto_algo.data.files import Folder, Scan
 from dgproto_algo.errors import UserError, some, warn
 
-_SPLIT_NAMES = frozenset(
-    {"train", "training", "val", "valid", "validation", "crossval", "test", "testing", "full"}
+# A key such as "train", "seg test" or "val2017".
+_SPLIT_NAME = re.compile(
+    r"(.* )?(train(ing)?|val(id(ation)?)?|crossval|dev|eval|test(ing)?|full) ?(set|data|split|\d+)?"
 )
 # Another common copy of VLCS, whose names would sort into other indices.
 _DOMAIN_ALIASES = {"caltech": "caltech101", "sun": "sun09", "pascal": "voc2007", "voc": "voc2007"}
@@ -76,10 +77,11 @@ def layout_below(dataset: str, base: Path, folder: str) -> Layout:
     if scan.empty_folders:
         warn(f"ignoring folders without images: {some(scan.empty_folders)}")
 
-    spelling = _spellings([[folder.name for folder in folders] for folders in domains.values()])
+    spelling = _spellings(_by_parent([f for folders in domains.values() for f in folders]))
     classes = sorted(set(spelling.values()))
     if len(classes) < 2:
         raise UserError(f"{base / folder} has only the class {classes[0]}; it takes at least 2")
+    _check_level([f for folders in domains.values() for f in folders], classes)
     paths: list[str] = []
     envs: list[int] = []
     labels: list[int] = []
@@ -98,7 +100,8 @@ def layout_below(dataset: str, base: Path, folder: str) -> Layout:
 
 def _domains(root: Folder, location: Path) -> dict[str, list[Folder]]:
     """Return each domain's class folders."""
-    while len(root.folders) == 1 and _depth(root) > 2 and not _is_split(root.folders[0].folders):
+    # A lone folder is a domain if it holds classes, directly or within splits.
+    while len(root.folders) == 1 and _depth(root) > 2 + _is_split(root.folders[0].folders):
         root = root.folders[0]  # a wrapper, such as an archive's own folder
         warn(f"taking the folders in {root.path} as the domains")
     if _depth(root) < 2:
@@ -109,7 +112,7 @@ def _domains(root: Folder, location: Path) -> dict[str, list[Folder]]:
     known = {name_key(c.name) for top in tops if len(top.folders) > 1 for c in top.folders}
     loose = list(root.images)
     domains: dict[str, list[Folder]] = defaultdict(list)
-    names = _spellings([[top.name] for top in tops] if tops is not root.folders else [])
+    names = _spellings(_by_parent(tops))
     for top in tops:
         level = top
         while len(level.folders) == 1 and _depth(level) > 1:
@@ -135,8 +138,28 @@ def _depth(folder: Folder) -> int:
     return counts.most_common(1)[0][0] if counts.total() else -1
 
 
+def _check_level(class_folders: list[Folder], classes: list[str]) -> None:
+    """Warn if the folders one level down look at least as much like the classes."""
+    below = [frozenset(name_key(f.name) for f in folder.folders) for folder in class_folders]
+    shared = frozenset.intersection(*below)
+    if len(shared) > 1 and not all(map(_SPLIT_NAME.fullmatch, shared)):
+        warn(
+            f"the classes are taken to be {some(classes)}, but each holds {some(sorted(shared))}; "
+            "if those are the classes, move them up to <domain>/<class>"
+        )
+
+
+def _by_parent(folders: list[Folder]) -> list[list[str]]:
+    siblings = defaultdict(list)
+    for folder in folders:
+        siblings[folder.path.rpartition("/")[0]].append(folder.name)
+    return list(siblings.values())
+
+
 def _is_split(folders: list[Folder]) -> bool:
-    return bool(folders) and all(name_key(f.name) in _SPLIT_NAMES and f.folders for f in folders)
+    """A split may lack classes, as an unlabelled test folder does, but not all of them."""
+    named = all(_SPLIT_NAME.fullmatch(name_key(folder.name)) for folder in folders)
+    return named and any(folder.folders for folder in folders)
 
 
 def _merge_splits(parent: Folder) -> list[Folder]:
@@ -144,8 +167,13 @@ def _merge_splits(parent: Folder) -> list[Folder]:
     if not _is_split(parent.folders):
         return parent.folders
     splits = parent.folders
-    if any(name_key(split.name) == "full" for split in splits):  # it repeats these two
+    names = {name_key(split.name) for split in splits}
+    if {"full", "crossval"} <= names:  # a copy of VLCS, where full repeats these two
         splits = [split for split in splits if name_key(split.name) not in ("train", "crossval")]
+    elif "full" in names and len(names) > 1:
+        raise UserError(
+            f"in {parent.path or 'the data'}, full may repeat the other splits; keep only it"
+        )
     warn(f"pooling {some(split.path for split in splits)}; the run makes its own splits")
     if loose := [image for split in splits for image in split.images]:
         warn(f"ignoring images outside a <domain>/<class> folder: {some(loose)}")

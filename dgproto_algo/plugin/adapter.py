@@ -1,7 +1,9 @@
 """Give one of DomainBed's algorithm classes our backbones and the runner's ``step()``."""
 
+import contextlib
 import copy
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from importlib import import_module
 from typing import Any
 from unittest import mock
@@ -12,6 +14,7 @@ from torch import Tensor, nn
 from dgproto_algo.algorithm import Minibatches, Terms
 from dgproto_algo.backbones import Backbone, build_backbone, pool
 from dgproto_algo.backbones.small_cnn import LAYOUTS
+from dgproto_algo.errors import UserError
 from dgproto_algo.hparams import Hparams
 
 
@@ -41,7 +44,21 @@ def adapted(theirs: Any) -> type:
 
     networks = import_module("domainbed.networks")
     # URM also checks that its featurizer is of one of DomainBed's classes.
-    our_networks = mock.patch.multiple(networks, Featurizer=featurizer, ResNet=Featurizer)
+    ours: dict[str, Any] = {"Featurizer": featurizer, "ResNet": Featurizer}
+
+    @contextlib.contextmanager
+    def our_networks() -> Iterator[None]:
+        try:
+            with mock.patch.multiple(networks, **ours):
+                yield
+        except (AssertionError, RuntimeError) as error:
+            if "backpack" in str(error):
+                raise UserError(
+                    f"{theirs.__name__} needs `pip install backpack-for-pytorch`"
+                ) from error
+            if not torch.cuda.is_available() and re.search("CUDA|NVIDIA", str(error)):
+                raise UserError(f"DomainBed's {theirs.__name__} only runs on a GPU") from error
+            raise
 
     class Adapted(theirs):
         resumable = False  # its state lies in attributes that we cannot know
@@ -49,11 +66,11 @@ def adapted(theirs: Any) -> type:
         unlabeled: list[Tensor] | None = None
 
         def __init__(self, *arguments: Any) -> None:
-            with our_networks:
+            with our_networks():
                 super().__init__(*arguments)
 
         def step(self, minibatches: Minibatches) -> Terms:
-            with our_networks:
+            with our_networks():
                 values = self.update([(x.contiguous(), y) for x, y in minibatches], self.unlabeled)
             return {name: torch.tensor(float(value)) for name, value in (values or {}).items()}
 

@@ -30,7 +30,8 @@ def recipe(config: RunConfig) -> tuple[Hparams, Any]:
             raise error
         raise UserError(f"{error} (DomainBed's others need a checkout; set DOMAINBED_DIR)")
     theirs = getattr(algorithms, config.algorithm, None)
-    if not (isinstance(theirs, type) and issubclass(theirs, algorithms.Algorithm)):
+    abstract = config.algorithm == "Algorithm" or config.algorithm.startswith("Abstract")
+    if abstract or not (isinstance(theirs, type) and issubclass(theirs, algorithms.Algorithm)):
         raise unknown("algorithm", config.algorithm, {*ALGORITHMS, *algorithms.ALGORITHMS})
     if config.compile or config.cuda_graph:
         raise UserError(f"--compile and --cuda_graph are for our algorithms, not {theirs.__name__}")

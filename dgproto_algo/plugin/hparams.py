@@ -51,7 +51,9 @@ def check_in_domainbed(algorithm: str, overrides: Hparams, registered: Mapping[s
     check_overrides(algorithm, overrides, [*registered, *HPARAMS])
     for name, value in overrides.items():
         hparam = HPARAMS.get(name)
-        if hparam is None or name in registered or value == hparam.default:
+        if hparam is None or name in registered:
+            continue
+        if value == hparam.default and name != "backbone":  # its default backbone is another
             continue
         for_ours_only = hparam.scope == Scope.ALGORITHM and not hparam.algorithm
         if hparam.scope == Scope.RUNNER or (for_ours_only and not is_ours(algorithm)):
@@ -94,6 +96,10 @@ def _check_names(args: argparse.Namespace) -> None:
         raise unknown("dataset", args.dataset, ["RotatedDigits", *datasets.DATASETS])
     if args.dataset in DATASETS and DATASETS[args.dataset].folder:
         dataset_root(args.dataset, args.data_dir)
-    if domains := vars(datasets)[args.dataset].ENVIRONMENTS:
+    dataset = vars(datasets)[args.dataset]
+    noisy = parse_overrides(args.hparams).get("noise_rate")
+    if noisy and datasets.MultipleDomainDataset not in getattr(dataset, "__mro__", ()):
+        raise UserError(f"noise needs {args.dataset} to be a subclass of MultipleDomainDataset")
+    if domains := getattr(dataset, "ENVIRONMENTS", None):
         # Labels that are not numbers, so that no index is taken for a name.
         held_out_indices(args.test_envs, [f"'{name}'" for name in domains])

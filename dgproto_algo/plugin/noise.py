@@ -7,7 +7,7 @@ corrupts the training part of a marked domain. The labels equal those of the bui
 
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from dgproto_algo.data.splits import noise_seed
+from dgproto_algo.errors import UserError
 from dgproto_algo.hparams import HPARAMS, Hparams, Scope
 from dgproto_algo.hparams.resolve import check_overrides
 from dgproto_algo.plugin import script
@@ -86,32 +87,43 @@ class SourceDomain:
 
 def extend(datasets: ModuleType) -> None:
     _patch_split(import_module("domainbed.lib.misc"))
-    for member in list(vars(datasets).values()):
-        is_dataset = isinstance(member, type) and issubclass(member, datasets.MultipleDomainDataset)
-        if is_dataset and member.ENVIRONMENTS:
-            member.__init__ = _marking(member.__init__, member)
+    base = datasets.MultipleDomainDataset
+    classes = [base]
+    for member in classes:  # the list grows
+        classes += member.__subclasses__()
+        _mark_when_built(member)
+    base.__init_subclass__ = classmethod(_mark_when_built)  # for datasets defined later
 
 
-def _marking(original: Callable[..., None], owner: type) -> Callable[..., None]:
+def _mark_when_built(dataset_class: Any) -> None:
+    original = vars(dataset_class).get("__init__")
+    if original is None:
+        return
+
     @functools.wraps(original)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         given = dict(zip(("root", "test_envs", "hparams"), args, strict=False)) | kwargs
-        hparams = given.get("hparams")
-        if type(self) is owner and isinstance(hparams, dict) and hparams.get("noise_rate"):
+        hparams, outermost = given.get("hparams"), type(self).__init__ is __init__
+        if outermost and isinstance(hparams, dict) and hparams.get("noise_rate"):
             _mark(self, given.get("root"), given["test_envs"], hparams)
 
-    return __init__
+    dataset_class.__init__ = __init__
 
 
 def _mark(dataset: Any, root: Any, test_envs: list[int], hparams: Hparams) -> None:
     settings = check_overrides("", {key: hparams[key] for key in _KEYS if key in hparams}, _KEYS)
     noise = _Noise(dataset.num_classes, settings, root)
-    for env, domain in enumerate(dataset.datasets):
+    names = dict(enumerate(dataset.ENVIRONMENTS or ()))
+    dataset.datasets = domains = list(dataset)
+    for env, domain in enumerate(domains):
         if env not in test_envs:
-            folder = getattr(domain, "root", None)
-            name = Path(folder).name if folder else dataset.ENVIRONMENTS[env]
-            dataset.datasets[env] = SourceDomain(domain, name, noise)
+            name = (
+                Path(domain.root).name if hasattr(domain, "samples") else names.get(env, str(env))
+            )
+            domains[env] = SourceDomain(domain, name, noise)
+            if dataset[env] is not domains[env]:
+                raise UserError(f"noise needs {type(dataset).__name__}'s domains in its .datasets")
 
 
 def _patch_split(misc: ModuleType) -> None:

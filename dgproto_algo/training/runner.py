@@ -3,9 +3,11 @@
 import json
 from typing import Any
 
+import torch
+
 from dgproto_algo import __version__
 from dgproto_algo.data.splits import changed_labels
-from dgproto_algo.errors import UserError
+from dgproto_algo.errors import DgprotoError, UserError, some
 from dgproto_algo.hparams import Hparams
 from dgproto_algo.machine import keep_freed_memory
 from dgproto_algo.results.closing import closing_table
@@ -81,7 +83,8 @@ def _introduce(run: Run, algorithm: Any) -> None:
     ]
     print(f"Algorithm: {run.config.algorithm}")
     print(f"Backbone: {backbone_of(algorithm).origin}")
-    print(f"Data: {run.config.dataset}, {len(data.classes)} classes; {', '.join(domains)}")
+    print(f"Data: {run.config.dataset}, {', '.join(domains)}")
+    print(f"Classes ({len(data.classes)}): {some(data.classes, 12)}")
     if hparams["noise_rate"]:
         rows = changed_labels(run.splits, data)
         run.folder.write_noise(rows)
@@ -103,6 +106,11 @@ def _train_to_end(trainer: Trainer) -> Record:
         try:
             trainer.train()
             return finish(trainer)
+        except torch.OutOfMemoryError as error:
+            raise DgprotoError(
+                "the GPU is out of memory; lower batch_size or image_size, run fewer jobs on it, "
+                "or drop --data_on_device"
+            ) from error
         except Stopped as stop:
             if not trainer.resumable:
                 raise Stopped(stop.number, "; this algorithm will start over") from None

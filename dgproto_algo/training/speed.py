@@ -49,7 +49,8 @@ def keep_compiled_code(config: RunConfig) -> None:
 
 def compile_step(algorithm: Any, feed: Feed) -> None:
     """Compile the losses and the augmentation. Evaluation, with its many shapes, stays eager."""
-    algorithm.objective = torch.compile(algorithm.objective, dynamic=False)
+    options: Any = {"fallback_random": True}  # keeps the draws, and so the curve, of an eager run
+    algorithm.objective = torch.compile(algorithm.objective, dynamic=False, options=options)
     vars(feed)["assemble"] = torch.compile(feed.assemble, dynamic=False)
 
 

@@ -58,12 +58,22 @@ def change_in_disguise(path):
     ],
 )
 def test_any_change_of_the_files_replaces_the_entry(folders, change):
-    before = load(folders)
+    before = load(folders).fingerprint
     change(folders / "photo" / "dog" / "03.png")
     after = load(folders)
-    assert after.fingerprint != before.fingerprint
+    assert after.fingerprint != before
     assert_current(after, folders)
     assert len(list(folders.parent.glob("cache/images/*.u8"))) == 1
+
+
+def test_entries_go_when_long_unused_but_not_while_in_use(folders):
+    in_use = load(folders, side=17)
+    load(folders, side=18)
+    for path in folders.parent.glob("cache/images/*.u8"):
+        os.utime(path, (0, 0))
+    load(folders, side=19)
+    sizes = {path.stat().st_size for path in folders.parent.glob("cache/images/*.u8")}
+    assert sizes == {in_use.pixels.size, 90 * 19 * 19 * 3}
 
 
 @pytest.mark.parametrize("suffix", ["u8", "json"])

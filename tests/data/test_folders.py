@@ -85,6 +85,12 @@ SAME_DATA = {
     "wrapper in each domain": rearrange("{domain}/images/{name}/{file}"),
     "splits in each domain": rearrange("{domain}/{split}/{name}/{file}"),
     "splits on top": rearrange("{split}/{domain}/{name}/{file}"),
+    "wrapper around splits": rearrange("export/{split}/{domain}/{name}/{file}"),
+    "splits by other names": rearrange("{domain}/seg_{split}2017/{name}/{file}"),
+    "an unlabelled test folder": lambda root: [
+        rearrange("{domain}/train/{name}/{file}")(root),
+        shutil.copytree(root / "art/train/cat", root / "art/test"),
+    ],
     "folders in each class": rearrange("{domain}/{name}/{split}/{file}"),
     "a link back up": lambda root: (root / "art/cat/up").symlink_to(root),
     "read-only": lambda root: [path.chmod(0o555) for path in [root, *root.rglob("*")]],
@@ -110,6 +116,17 @@ def test_two_spellings_in_one_domain_are_two_classes(folders, capsys):
         move(folders / domain / "dog", folders / domain / "Cat")
     assert load(folders).classes == ["Cat", "cat", "fox"]
     assert "as different names" in capsys.readouterr().err
+
+
+def test_a_level_that_may_not_be_the_classes_is_pointed_out(tmp_path, capsys):
+    write_folders(tmp_path, ["a/2023", "a/2024", "b/2023", "b/2024"], 1)
+    assert load(tmp_path).classes == ["2023", "2024"]
+    assert "each holds cat, dog, fox" in capsys.readouterr().err
+
+
+def test_domains_with_like_names_stay_apart_across_splits(tmp_path):
+    write_folders(tmp_path, [f"{s}/rot_{d}" for s in ("train", "val") for d in (-30, 30)], 1)
+    assert load(tmp_path).domains == ["rot_-30", "rot_30"]
 
 
 def test_a_missing_class_shifts_no_label(folders, capsys):
@@ -139,6 +156,7 @@ def test_a_stray_folder_does_not_shift_a_benchmarks_domains(tmp_path):
     [
         (rearrange("{name}/{domain}{file}"), "no domain level"),
         (rearrange("{name}{domain}{file}"), "no domain level"),
+        (lambda root: write_folders(root, ["more/full", "more/test"]), "full may repeat"),
         (rearrange("{domain}/all/{name}{file}"), "only the class all"),
         (lambda root: [shutil.rmtree(folder) for folder in root.iterdir()], "no images"),
         (lambda root: (root / "real").symlink_to(root / "unmounted"), "does not exist"),
@@ -171,6 +189,11 @@ def seen(image, path, as_seen=True, **options):
 )
 def test_deep_pixels_are_scaled_and_not_clipped(tmp_path, array, suffix):
     assert np.array_equal(seen(Image.fromarray(array), tmp_path / f"a{suffix}")[..., 0], RAMP)
+
+
+def test_a_dark_or_overshooting_image_keeps_its_scale(tmp_path):
+    assert seen(Image.fromarray(RAMP.astype(np.uint16)), tmp_path / "a.pgm").max() == 1
+    assert seen(Image.fromarray(RAMP.astype(np.float32) / 230), tmp_path / "a.tif").max() == 255
 
 
 @pytest.mark.parametrize("mode", ["RGBA", "LA"])

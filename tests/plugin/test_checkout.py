@@ -56,7 +56,7 @@ def test_our_algorithms_start_from_its_backbone(domainbed, torch_home):
     ("algorithm", "overrides", "cause"),
     [
         ("ProtoCollab", {"swad": True}, "dgproto train"),
-        ("ERM", {"backbone": "resnet18"}, "dgproto train"),
+        ("ERM", {"backbone": "resnet50.tv_in1k"}, "dgproto train"),
         ("ERM", {"noise_type": "symm_exc", "noise_rte": 0.4}, "did you mean 'noise_rate'"),
         ("IRM", {"noise_rate": 0.4}, "no noise_type"),
         ("ProtoCollab", {"top_k": 0}, "top_k must be"),
@@ -80,6 +80,19 @@ def test_noise_reaches_only_the_training_part_of_the_sources(domainbed):
             )
         ]
         assert wrong == [0, pytest.approx(144, abs=5) if env else 0]
+
+
+def test_noise_reaches_a_users_own_dataset(domainbed):
+    class Inherited(domainbed.datasets.Debug):
+        INPUT_SHAPE = (3, 28, 28)
+
+    class Extended(domainbed.datasets.Debug28):
+        def __init__(self, root, test_envs, hparams):
+            super().__init__(root, test_envs, hparams)
+
+    for dataset_class in (Inherited, Extended):
+        source = dataset_class(None, [0], NOISE | {"noise_rate": 1})[1]
+        assert len(domainbed.lib.misc.split_dataset(source, 3, 0)[1].changed) == 13
 
 
 @pytest.mark.slow

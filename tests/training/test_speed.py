@@ -64,7 +64,7 @@ def test_a_compiled_run_follows_the_same_curve(options, tmp_path, monkeypatch):
     """With the compiler's front end only: generating code takes minutes on a CPU."""
     compile = torch.compile
     monkeypatch.setattr(
-        torch, "compile", lambda f, **o: compile(f, backend="aot_eager", fullgraph=True, **o)
+        torch, "compile", lambda f, **_: compile(f, backend="aot_eager", fullgraph=True)
     )
     monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
     train(tmp_path / "a", algorithm="ProtoCollab", **options)
