@@ -82,7 +82,7 @@ def as_latex(tables: Sequence[Table], preface: Sequence[str]) -> str:
     """Return a whole document. Each ``tabular`` can be copied out, and needs only booktabs."""
 
     def line(cells: Sequence[str]) -> str:
-        return re.sub(r"(?<![\w}])\{-\}(?=\d)", "$-$", " & ".join(map(_latex, cells))) + r" \\"
+        return re.sub(r"(?<!\w)\{-\}(?=\d)", "$-$", " & ".join(map(_latex, cells))) + r" \\"
 
     lines = [
         r"\documentclass{article}",
