@@ -36,6 +36,8 @@ class ResNet(Backbone):
     def stages(self) -> dict[str, list[nn.Module]]:
         net = self.network
         stem = [net.conv1, net.bn1, net.act1, net.maxpool]
+        if type(net.act1) is nn.ReLU and type(net.maxpool) is nn.MaxPool2d:
+            stem[2:] = net.maxpool, net.act1  # the same function, with a quarter of the ReLU's work
         return {"stem": stem} | {f"layer{i}": [getattr(net, f"layer{i}")] for i in (1, 2, 3, 4)}
 
     def freeze_statistics(self) -> None:

@@ -138,5 +138,7 @@ def _turn_hue(x: Tensor, turn: Tensor) -> Tensor:
     )
     hue = hue / chroma.clamp(min=1e-6) + 6 * turn
     peaks = torch.arange(0, 6, 2, device=x.device)[:, None]  # of red, green and blue
-    distance = (hue[:, None] - peaks + 3).remainder_(6).sub_(3).abs_()
-    return torch.addcmul(value[:, None], chroma[:, None], distance.sub_(1).clamp_(0, 1), value=-1)
+    # A channel is full within 1 of its peak, and empty from 2 away. Round the circle of 6, the
+    # distance is 3 − |3 − d|, which holds for turns of up to a third and is faster than a modulus.
+    fall = (hue[:, None] - peaks).abs_().sub_(3).abs_().neg_().add_(2).clamp_(0, 1)
+    return torch.addcmul(value[:, None], chroma[:, None], fall, value=-1)

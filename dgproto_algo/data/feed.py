@@ -18,8 +18,7 @@ _COPY_CHUNK = 256
 
 def normalise(x: Tensor, mean: Tensor, std: Tensor) -> Tensor:
     """Turn ``[N, C, S, S]`` from 0 to 255 into a network's input, in channels-last memory."""
-    x = x.to(torch.float32, memory_format=torch.channels_last, copy=True)
-    return x.sub_(mean * 255).div_(std * 255)
+    return (x - mean * 255).div_(std * 255).contiguous(memory_format=torch.channels_last)
 
 
 class Images:
