@@ -14,7 +14,7 @@ _HOMES = {
     "UserError": "dgproto_algo.errors",
     "algorithm_class": "dgproto_algo.algorithm",
     "default_hparams": "dgproto_algo.hparams",
-    "load_model": "dgproto_algo.training.trained",
+    "load_model": "dgproto_algo.training.loading",
     "random_hparams": "dgproto_algo.hparams",
 }
 

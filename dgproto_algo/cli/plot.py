@@ -54,8 +54,8 @@ def _title(folder: RunFolder, settings: Record) -> str:
 
 
 def _model(path: str, args: argparse.Namespace) -> Any:
+    from dgproto_algo.training.loading import load_model
     from dgproto_algo.training.run import choose_device
-    from dgproto_algo.training.trained import load_model
 
     return load_model(path, args.selection).to(choose_device(args.device))
 
