@@ -99,7 +99,8 @@ def test_a_model_pkl_of_domainbeds_loop_opens(domainbed, tmp_path):
     model = load_model(tmp_path)
     x = model.preprocess(Image.new("RGB", (9, 9), (255, 0, 0)))[None]
     assert x[0, 0, 0, 0].item() == pytest.approx((1 - 0.485) / 0.229)
-    assert torch.equal(model(x), theirs.predict(x)) and model.classes[3] == "guitar"
+    assert_close(model(x), theirs.predict(x))  # the loaded weights have another memory layout
+    assert model.classes[3] == "guitar"
 
 
 def test_what_cannot_be_loaded_is_named(run, tmp_path):
