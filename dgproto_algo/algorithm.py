@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dgproto_algo.backbones import build_backbone, build_classifier, live_batch_norms, pool
 from dgproto_algo.catalog import ALGORITHMS, check_algorithm
-from dgproto_algo.errors import DivergedError, UserError
+from dgproto_algo.errors import DivergedError, UserError, warn
 from dgproto_algo.hparams import complete
 
 Minibatches = Sequence[tuple[Tensor, Tensor]]  # one (images, labels) pair for each source domain
@@ -27,11 +27,16 @@ class Algorithm(nn.Module):
     Attributes:
         batch_dependent: whether an image's prediction depends on the rest of its batch.
         extra_channels: how many channels the algorithm adds to an image for the backbone.
+        needs_images: whether it works on pixels or inside the backbone, so that the frozen
+            stages' output cannot be computed once and for all.
+        backbone_losses: the weights of the losses that reach a prediction only by the backbone.
     """
 
     name: ClassVar[str]
     batch_dependent: ClassVar[bool] = False
     extra_channels: ClassVar[int] = 0
+    needs_images: ClassVar[bool] = False
+    backbone_losses: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
         self,
@@ -50,7 +55,8 @@ class Algorithm(nn.Module):
         self.num_classes = num_classes
         self.num_domains = num_domains
         self.hparams = complete(self.name, input_shape, hparams)
-        self.featurizer = build_backbone(input_shape[0] + self.extra_channels, self.hparams)
+        channels = input_shape[0] + self.extra_channels
+        self.featurizer = build_backbone(channels, self.hparams, input_shape[-1])
         self.dropout = nn.Dropout(self.hparams["resnet_dropout"] * self.featurizer.takes_dropout)
         self.classifier = self.new_classifier()
         self.build()
@@ -63,6 +69,14 @@ class Algorithm(nn.Module):
 
     def build(self) -> None:
         """Add the algorithm's own modules, before the optimiser is made."""
+
+    def warn_of_idle_losses(self) -> None:
+        for weight in self.backbone_losses:
+            if self.featurizer.all_frozen and self.hparams[weight]:
+                warn(
+                    f"the whole backbone is frozen, so {self.name}'s loss under {weight} has "
+                    "nothing left to train that affects a prediction"
+                )
 
     def new_classifier(self) -> nn.Module:
         nonlinear = self.hparams["nonlinear_classifier"]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -31,6 +32,10 @@ class Backbone(nn.Module):
         mean, std: the normalisation that its weights expect of RGB images in [0, 1].
         takes_dropout: whether ``resnet_dropout`` applies to its pooled features.
         autocast: whether to compute in bfloat16. The feature map is float32 either way.
+        spatial_stages: whether every stage gives a map of positions, as a CNN's does.
+        map_size: the side to which a larger feature map is averaged down, if any.
+        frozen_stages: how many stages, from the first, do not train.
+        skips_frozen: whether the input is :meth:`frozen_output`, computed earlier, and no image.
     """
 
     widths: tuple[int, ...]
@@ -39,6 +44,10 @@ class Backbone(nn.Module):
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     takes_dropout = True
     autocast = False
+    spatial_stages = True
+    map_size: int | None = None
+    frozen_stages = 0
+    skips_frozen = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -52,20 +61,36 @@ class Backbone(nn.Module):
     def n_outputs(self) -> int:
         return self.widths[-1]
 
+    @property
+    def all_frozen(self) -> bool:
+        return self.frozen_stages == len(self.widths)
+
     def forward(self, x: Tensor, after_stage: StageHook | None = None) -> Tensor:
         """Return the feature map. ``after_stage(i, output)`` may replace stage i's output."""
+        return self._run(x, self.frozen_stages if self.skips_frozen else 0, None, after_stage)
+
+    def frozen_output(self, x: Tensor) -> Tensor:
+        """Return what the frozen stages make of images."""
+        return self._run(x, 0, self.frozen_stages, None)
+
+    def _run(self, x: Tensor, start: int, stop: int | None, after: StageHook | None) -> Tensor:
         x = x.contiguous(memory_format=torch.channels_last)
         if not self.autocast:
-            return self._through_stages(x, after_stage)
+            return self._through_stages(x, start, stop, after)
         with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):  # as graphs need
-            return self._through_stages(x, after_stage).float()
+            return self._through_stages(x, start, stop, after).float()
 
-    def _through_stages(self, x: Tensor, after_stage: StageHook | None) -> Tensor:
-        for index, layers in enumerate(self.stages().values()):
+    def _through_stages(
+        self, x: Tensor, start: int, stop: int | None, after: StageHook | None
+    ) -> Tensor:
+        stages = list(self.stages().values())
+        for index, layers in enumerate(stages[start:stop], start):
             for layer in layers:
                 x = layer(x)
-            if after_stage is not None:
-                x = after_stage(index, x)
+            if index == len(stages) - 1 and self.map_size and x.shape[2] > self.map_size:
+                x = F.adaptive_avg_pool2d(x, self.map_size)
+            if after is not None:
+                x = after(index, x)
         return x
 
     def freeze_statistics(self) -> None:
@@ -78,10 +103,10 @@ class Backbone(nn.Module):
         stages = self.stages()
         if last != "all" and last not in stages:
             raise unknown("freeze_until stage", last, [*stages, "all"])
-        for name, layers in stages.items():
+        count = len(stages) if last == "all" else list(stages).index(last) + 1
+        for layers in list(stages.values())[:count]:
             self._kept_in_eval += [layer.requires_grad_(False) for layer in layers]
-            if name == last:
-                break
+        self.frozen_stages = max(self.frozen_stages, count)
         self.train(self.training)
 
     def train(self, mode: bool = True) -> Self:

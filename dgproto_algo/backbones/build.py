@@ -9,7 +9,8 @@ from dgproto_algo.errors import UserError
 from dgproto_algo.hparams import Hparams
 
 
-def build_backbone(channels: int, hparams: Hparams) -> Backbone:
+def build_backbone(channels: int, hparams: Hparams, side: int | None = None) -> Backbone:
+    """Return the backbone for images of this ``side``; without one, of ``image_size``."""
     name = hparams["backbone"]
     backbone: Backbone
     if name in LAYOUTS:
@@ -17,15 +18,33 @@ def build_backbone(channels: int, hparams: Hparams) -> Backbone:
             raise UserError(f"{name} trains from scratch; weights needs a timm backbone")
         backbone = SmallCNN(name, channels)
     else:
-        from dgproto_algo.backbones.resnet import ResNet  # timm takes seconds to import
-
-        backbone = ResNet(name, channels, hparams["pretrained"], hparams["weights"])
+        backbone = _from_timm(channels, side or hparams["image_size"], hparams)
+    backbone.map_size = hparams.get("map_size")
     backbone.autocast = hparams["precision"] == "bf16"
     if hparams["freeze_bn"]:
         backbone.freeze_statistics()
     if hparams["freeze_until"]:
         backbone.freeze_until(hparams["freeze_until"])
     return backbone.to(memory_format=torch.channels_last)
+
+
+def _from_timm(channels: int, side: int, hparams: Hparams) -> Backbone:
+    import timm.models  # takes seconds
+
+    from dgproto_algo.backbones import resnet, timm_models, traced, vit
+
+    network, origin = timm_models.create(
+        hparams["backbone"], side, hparams["pretrained"], hparams["weights"]
+    )
+    backbone: Backbone
+    if isinstance(network, timm.models.ResNet):
+        backbone = resnet.ResNet(network, channels)
+    else:
+        plain = type(network).forward_features is timm.models.VisionTransformer.forward_features
+        kind = vit.ViT if plain else traced.Traced
+        backbone = kind(network, channels, side, hparams.get("class_token", True))
+    backbone.origin = origin
+    return backbone
 
 
 def build_classifier(width: int, num_classes: int, nonlinear: bool) -> nn.Module:

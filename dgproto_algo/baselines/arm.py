@@ -16,6 +16,7 @@ class ARM(ERM):
     """
 
     name = "ARM"
+    needs_images = True
     batch_dependent = True
     extra_channels = 1
 

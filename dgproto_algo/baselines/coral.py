@@ -24,6 +24,7 @@ class CORAL(Algorithm):
     """ERM, with a penalty on how the features' statistics differ between pairs of domains."""
 
     name = "CORAL"
+    backbone_losses = ("mmd_gamma",)
 
     def objective(self, minibatches: Minibatches) -> Terms:
         features = self.features_of_each([x for x, _ in minibatches])

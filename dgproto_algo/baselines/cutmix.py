@@ -26,6 +26,7 @@ class CutMix(Algorithm):
     """Paste one box from a shuffled copy of the batch, and weight the two labels by area."""
 
     name = "CutMix"
+    needs_images = True
 
     def objective(self, minibatches: Minibatches) -> Terms:
         x, y = joined(minibatches)

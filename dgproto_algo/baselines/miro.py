@@ -37,6 +37,8 @@ class MIRO(Algorithm):
     """ERM, with each stage's output held near that of a frozen copy of the initial backbone."""
 
     name = "MIRO"
+    backbone_losses = ("miro_lambda",)
+    needs_images = True
 
     def build(self) -> None:
         self.reference = copy.deepcopy(self.featurizer)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from dgproto_algo.baselines import draws
 from dgproto_algo.baselines.erm import ERM
+from dgproto_algo.errors import UserError
 
 EPSILON = 1e-6
 
@@ -25,6 +26,14 @@ class MixStyle(ERM):
     """ERM with styles mixed, in training only, after each stage between the stem and the last."""
 
     name = "MixStyle"
+    needs_images = True
+
+    def build(self) -> None:
+        if not self.featurizer.spatial_stages:
+            raise UserError(
+                "MixStyle mixes the feature maps between a CNN's stages, and "
+                f"{self.hparams['backbone']} offers none; choose a ResNet, say"
+            )
 
     def predict(self, x: Tensor) -> Tensor:
         return self.head(self.featurizer(x, self._mix if self.training else None))

@@ -16,6 +16,7 @@ class Mixup(Algorithm):
     """Put the domains in a random ring, and blend each one's batch with the next one's."""
 
     name = "Mixup"
+    needs_images = True
 
     def objective(self, minibatches: Minibatches) -> Terms:
         size = min(len(y) for _, y in minibatches)

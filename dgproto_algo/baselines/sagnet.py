@@ -39,6 +39,7 @@ class SagNet(Algorithm):
     """
 
     name = "SagNet"
+    backbone_losses = ("sag_w_adv",)
 
     def build(self) -> None:
         self.style_classifier = self.new_classifier()

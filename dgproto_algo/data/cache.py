@@ -27,7 +27,7 @@ from dgproto_algo.machine import bytes_text, free_bytes
 from dgproto_algo.progress import progress_bar
 
 _VERSION = 1  # of the decoding and of the files; part of every slot
-_KEPT_SECONDS = 14 * 24 * 3600
+KEPT_SECONDS = 14 * 24 * 3600
 _WAYS_OUT = "choose another place with --cache_dir, or decode on the fly with --no_cache"
 
 
@@ -134,7 +134,7 @@ def _evict(folder: Path, slot: str) -> None:
     """Delete this slot's outdated entries and any long unused, unless a job has them mapped."""
     for pixels in folder.glob("*.u8"):
         with contextlib.suppress(OSError), pixels.open("rb+") as file:
-            if pixels.name.startswith(slot) or time.time() - pixels.stat().st_mtime > _KEPT_SECONDS:
+            if pixels.name.startswith(slot) or time.time() - pixels.stat().st_mtime > KEPT_SECONDS:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 pixels.unlink()
                 pixels.with_suffix(".json").unlink()

@@ -24,6 +24,8 @@ def normalise(x: Tensor, mean: Tensor, std: Tensor) -> Tensor:
 class Images:
     """A dataset's images as a network takes them: streamed from the cache, or resident."""
 
+    dtype = torch.uint8
+
     def __init__(
         self, data: DomainData, mean: Sequence[float], std: Sequence[float], device: torch.device
     ) -> None:
@@ -36,11 +38,11 @@ class Images:
 
     @property
     def total_bytes(self) -> int:
-        return math.prod(self.data.pixels.shape)
+        return math.prod(self.data.pixels.shape) * self.dtype.itemsize
 
     def make_resident(self) -> None:
         """Copy every image to the device, so that only indices travel from then on."""
-        resident = torch.empty(self.data.pixels.shape, dtype=torch.uint8, device=self.device)
+        resident = torch.empty(self.data.pixels.shape, dtype=self.dtype, device=self.device)
         for start in range(0, len(resident), _COPY_CHUNK):
             indices = np.arange(start, min(start + _COPY_CHUNK, len(resident)))
             resident[start : start + _COPY_CHUNK] = self.on_host(self.data.pixels[indices])
@@ -69,6 +71,15 @@ class Images:
 
     def __getitem__(self, indices: Indices) -> Tensor:
         return self.prepared(self.receive(self.request(indices)))
+
+
+class FrozenOutputs(Images):
+    """Stands in for images: ``data.pixels`` holds the frozen stages' output, ``[N, H, W, D]``."""
+
+    dtype = torch.float32
+
+    def prepared(self, raw: Tensor, packed: Tensor | None = None) -> Tensor:
+        return raw.permute(0, 3, 1, 2)
 
 
 class Feed:

@@ -59,19 +59,23 @@ _TRAINING = _scoped(
 
 _BACKBONE = [
     Hparam("backbone", PAPER_BACKBONE, TEXT,
-           "A timm ResNet, `mnist_cnn` (DomainBed's network for 28 px) or the lighter "
-           "`digits_cnn`.",
+           "A timm CNN or ViT, `facebook/dinov2-small` (or `base`, `large`, `giant`), `mnist_cnn` "
+           "(DomainBed's network for 28 px) or the lighter `digits_cnn`.",
            variants=(Variant(("RotatedDigits",), "digits_cnn"),
                      Variant(SMALL_IMAGES, "mnist_cnn"))),
-    Hparam("pretrained", True, FLAG, "Start a timm backbone from its published weights."),
+    Hparam("pretrained", True, FLAG, "Start the backbone from its published weights."),
     Hparam("weights", None, optional(TEXT),
            "A local `.safetensors` or `.pth` file of backbone weights, used instead of a "
            "download."),
     Hparam("image_size", 224, integer(16, 2048), "The side to which images are resized.",
            variants=(Variant(SMALL_IMAGES, 28),), scope=Scope.RUNNER),
     Hparam("freeze_until", None, optional(TEXT),
-           "Freeze the backbone up to and including this stage: `stem`, `layer1` to `layer4`, or "
-           "`all`."),
+           "Freeze the backbone up to and including this stage: `stem`, a CNN's `layer1` and so "
+           "on, a ViT's `block1` and so on, or `all`."),
+    Hparam("class_token", True, FLAG,
+           "Give the classifier a ViT's class token beside the mean of its patch tokens."),
+    Hparam("map_size", None, optional(integer(1)),
+           "Average a larger feature map down to this side, which shrinks cached features."),
     Hparam("precision", "default", one_of("default", "fp32", "tf32", "bf16"),
            "`default` is PyTorch's and DomainBed's: float32, with TF32 convolutions on recent "
            "GPUs. `fp32` allows no TF32, and `tf32` also in matrix products. `bf16` runs the "

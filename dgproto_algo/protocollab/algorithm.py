@@ -21,6 +21,7 @@ class ProtoCollab(Algorithm):
     """
 
     name = "ProtoCollab"
+    backbone_losses = ("lambda_align",)
 
     def build(self) -> None:
         width = self.featurizer.n_outputs

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dgproto_algo.data.feed import Images
+from dgproto_algo.data.feed import FrozenOutputs, Images
 from dgproto_algo.data.splits import Splits
 
 Part = tuple[int, str]
@@ -35,7 +35,7 @@ class Score:
 Scores = dict[Part, Score]
 
 
-def batch_plan(algorithm: Any, count: int, device: torch.device) -> list[Any]:
+def batch_plan(algorithm: Any, count: int, device: torch.device, cached: bool = False) -> list[Any]:
     """Return the batches, as positions from 0 to ``count``, in which to predict.
 
     Where a prediction may depend on the rest of its batch, images are shuffled with a fixed seed
@@ -44,7 +44,7 @@ def batch_plan(algorithm: Any, count: int, device: torch.device) -> list[Any]:
     if getattr(algorithm, "batch_dependent", False):
         order, size = np.random.RandomState(0).permutation(count), DOMAINBED_BATCH
     else:
-        large_on_cpu = device.type == "cpu" and algorithm.input_shape[-1] > 128
+        large_on_cpu = device.type == "cpu" and algorithm.input_shape[-1] > 128 and not cached
         order, size = np.arange(count), 16 if large_on_cpu else 128
     return [order[start : start + size] for start in range(0, count, size)]
 
@@ -67,7 +67,8 @@ class Evaluator:
     @torch.no_grad()
     def _score(self, algorithm: Any, part: Part) -> Score:
         indices = self.splits.parts[part]
-        batches = batch_plan(algorithm, len(indices), self.images.device)
+        cached = isinstance(self.images, FrozenOutputs)
+        batches = batch_plan(algorithm, len(indices), self.images.device, cached)
         outputs = []
         for batch in batches:
             self.between_batches()

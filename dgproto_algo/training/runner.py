@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from dgproto_algo import __version__
+from dgproto_algo.algorithm import Algorithm
 from dgproto_algo.data.splits import changed_labels
 from dgproto_algo.errors import DgprotoError, UserError, some
 from dgproto_algo.hparams import Hparams
@@ -14,6 +15,7 @@ from dgproto_algo.results.closing import closing_table
 from dgproto_algo.results.runfiles import Record, read_json
 from dgproto_algo.training.config import RunConfig
 from dgproto_algo.training.console import teed_console
+from dgproto_algo.training.features import use_cached_features
 from dgproto_algo.training.finish import finish
 from dgproto_algo.training.log import tensorboard_writer_class
 from dgproto_algo.training.loop import Trainer
@@ -54,6 +56,7 @@ def train(
             out.attach(run.folder.out)
             err.attach(run.folder.err)
             _introduce(run, algorithm)
+            use_cached_features(run, algorithm, feed)
             summary = _train_to_end(Trainer(run, algorithm, feed))
             print(f"\n{closing_table(summary)}\nSaved in {run.folder.path}")
     return summary
@@ -90,6 +93,8 @@ def _introduce(run: Run, algorithm: Any) -> None:
         run.folder.write_noise(rows)
         print(f"Noise: {hparams['noise_type']} at {hparams['noise_rate']}, {len(rows)} changed")
     print(f"Hyper-parameters: {json.dumps(hparams, ensure_ascii=False)}")
+    if isinstance(algorithm, Algorithm):
+        algorithm.warn_of_idle_losses()
 
 
 def _train_to_end(trainer: Trainer) -> Record:

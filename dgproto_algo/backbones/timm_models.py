@@ -1,0 +1,147 @@
+"""Networks from timm by name, with their published weights or those of a local file."""
+
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import timm
+import torch
+from torch import Tensor, nn
+
+from dgproto_algo.backbones import dinov2
+from dgproto_algo.backbones.base import Backbone
+from dgproto_algo.backbones.small_cnn import LAYOUTS
+from dgproto_algo.errors import UserError, some, unknown
+
+
+class TimmBackbone(Backbone):
+    """A backbone around a timm network, with the normalisation that its weights expect."""
+
+    def __init__(self, network: nn.Module, channels: int) -> None:
+        super().__init__()
+        self.network: Any = network
+        self.mean = tuple(self.network.pretrained_cfg["mean"])
+        self.std = tuple(self.network.pretrained_cfg["std"])
+        if channels != 3:
+            self._repeat_input_filters(channels)
+
+    def _repeat_input_filters(self, channels: int) -> None:
+        """Give input channel i the filters of colour i mod 3, as DomainBed does."""
+        convolutions = (layer for layer in self.network.modules() if isinstance(layer, nn.Conv2d))
+        first = next(convolutions, None)
+        if first is None or first.in_channels != 3:
+            raise UserError(f"this backbone takes 3 channels only, and the input has {channels}")
+        first.weight = nn.Parameter(first.weight.detach()[:, [i % 3 for i in range(channels)]])
+        first.in_channels = channels
+
+
+def create(name: str, side: int, pretrained: bool, weights: str | None) -> tuple[Any, str]:
+    """Return the network for images of this ``side``, without a classifier, and its origin."""
+    name = _full_name(name)
+    architecture = dinov2.ARCHITECTURES.get(name, name)
+    config = timm.get_pretrained_cfg(architecture)
+    options: Any = {"img_size": side} if config and config.fixed_input_size else {}
+    download = pretrained and not weights
+    try:
+        network = (
+            timm.create_model(architecture, num_classes=0, **options) if not download else None
+        )
+    except Exception as error:  # each architecture objects to a size in its own way
+        raise UserError(f"backbone {name} cannot take {side} px images: {error}") from error
+    if weights:
+        _load(network, name, Path(weights).expanduser())
+        return network, f"{name.partition('.')[0]}, weights from {weights}"
+    if download:
+        network = _downloaded(name, architecture, options)
+    return network, f"{name}, {'pretrained' if pretrained else 'random initial'} weights"
+
+
+def _full_name(name: str) -> str:
+    """Return ``architecture.tag``, so that a run always says which weights it means."""
+    if name in dinov2.ARCHITECTURES:
+        return name
+    if "/" in name:
+        raise unknown("Hugging Face backbone", name, dinov2.ARCHITECTURES)
+    architecture, _, tag = name.partition(".")
+    tagged = timm.list_pretrained(f"{architecture}.*") if timm.is_model(architecture) else []
+    if not timm.is_model(architecture) or (tag and name not in tagged):
+        known = tagged or [*timm.list_models(), *timm.list_pretrained("resnet*")]
+        error = unknown("backbone", name, [*known, *dinov2.ARCHITECTURES, *LAYOUTS])
+        raise error if len(str(error)) < 300 else UserError(f"unknown backbone {name!r}")
+    config = timm.get_pretrained_cfg(name)
+    return f"{architecture}.{config.tag}" if config and config.tag else name
+
+
+def _downloaded(name: str, architecture: str, options: dict[str, Any]) -> Any:
+    from_timm = name not in dinov2.ARCHITECTURES
+    if from_timm and not timm.is_model_pretrained(name):
+        raise UserError(f"timm has no weights for {name}; give weights, or set pretrained to false")
+    try:
+        network = timm.create_model(architecture, pretrained=from_timm, num_classes=0, **options)
+        file = None if from_timm else dinov2.download(name)
+    except Exception as error:  # the hub's client raises a different class for each failure
+        repository = f"timm/{name}" if from_timm else name
+        raise UserError(
+            f"cannot download the weights of {name} ({type(error).__name__}). Fetch "
+            f"model.safetensors from https://huggingface.co/{repository} on another machine and "
+            """pass --hparams '{"weights": "/path/to/model.safetensors"}'"""
+        ) from error
+    if file is not None:
+        _load(network, name, file)
+    return network
+
+
+def _read(path: Path) -> dict[str, Tensor]:
+    if not path.is_file():
+        raise UserError(f"the weights file {path} does not exist")
+    try:
+        with path.open("rb") as file:
+            is_safetensors = file.read(9)[8:] == b"{"
+        state: Any
+        if is_safetensors:
+            state = safetensors.torch.load_file(path)
+        else:
+            state = torch.load(path, map_location="cpu", weights_only=True)
+        state = state.get("state_dict", state)
+        return {key.removeprefix("module."): value for key, value in state.items()}
+    except Exception as error:  # whatever an arbitrary file provokes in either reader
+        raise UserError(
+            f"{path} is not a safetensors file or a PyTorch state dict ({type(error).__name__})"
+        ) from error
+
+
+def _load(network: Any, name: str, path: Path) -> None:
+    state, expected = _read(path), network.state_dict()
+    if name in dinov2.ARCHITECTURES:
+        state = dinov2.renamed(state)
+    heads = network.pretrained_cfg.get("classifier") or ()
+    heads = tuple(f"{head}." for head in ([heads] if isinstance(heads, str) else heads))
+    state = {key: value for key, value in state.items() if not key.startswith(heads)}
+    if _shape(state, "pos_embed")[::2] == _shape(expected, "pos_embed")[::2] != ():
+        state["pos_embed"] = _fitted_positions(state["pos_embed"], network, name)
+    misfits = [
+        key
+        for key in expected | state
+        if not key.endswith("num_batches_tracked")
+        and getattr(expected.get(key), "shape", 0) != getattr(state.get(key), "shape", 1)
+    ]
+    if misfits:
+        raise UserError(f"{path} does not fit the backbone {name}: see {some(misfits, 3)}")
+    network.load_state_dict(state, strict=False)
+
+
+def _shape(state: dict[str, Tensor], key: str) -> tuple[int, ...]:
+    return tuple(getattr(state.get(key), "shape", ()))
+
+
+def _fitted_positions(positions: Tensor, network: Any, name: str) -> Tensor:
+    """Resample a ViT's position embedding to its grid of patches, as the weights' makers do."""
+    if positions.shape == network.pos_embed.shape or positions.ndim != 3:
+        return positions
+    grid = network.patch_embed.grid_size
+    return timm.layers.resample_abs_pos_embed(
+        positions,
+        new_size=grid,
+        num_prefix_tokens=network.pos_embed.shape[1] - grid[0] * grid[1],
+        antialias=name not in dinov2.ARCHITECTURES,
+    )

@@ -1,0 +1,76 @@
+"""Run a backbone's frozen stages once for each image, and train on what they gave."""
+
+import dataclasses
+import hashlib
+from typing import Any
+
+import numpy as np
+import torch
+
+from dgproto_algo.backbones import Backbone
+from dgproto_algo.data.dataset import Indices
+from dgproto_algo.data.feed import Feed, FrozenOutputs
+from dgproto_algo.data.load import reads_as_seen
+from dgproto_algo.data.shards import Rows, shared_rows
+from dgproto_algo.errors import warn
+from dgproto_algo.machine import cache_home
+from dgproto_algo.training.evaluation import batch_plan
+from dgproto_algo.training.run import Run, backbone_of
+
+_VERSION = 1  # of what the stages compute and of the files; part of every key
+
+
+def use_cached_features(run: Run, algorithm: Any, feed: Feed) -> None:
+    """Switch the feed and the backbone over to cached features, if that changes no result."""
+    backbone, images = backbone_of(algorithm), feed.images
+    if not backbone.frozen_stages or run.config.no_cache:
+        return
+    if feed.augmented:
+        print("Features are not cached, since data_augmentation changes the images at every step")
+        return
+    if getattr(algorithm, "needs_images", True):
+        print(f"Features are not cached, since {run.config.algorithm} needs the images themselves")
+        return
+
+    @torch.no_grad()
+    def compute(indices: Indices) -> Rows:
+        batches = batch_plan(algorithm, len(indices), images.device)
+        outputs = [backbone.frozen_output(images[indices[batch]]).cpu() for batch in batches]
+        return torch.cat(outputs).permute(0, 2, 3, 1).contiguous().numpy()
+
+    folder = cache_home(run.config.cache_dir) / "features" / _key(run, backbone, images.device)
+    shape = sum(run.data.sizes), *compute(np.arange(1)).shape[1:]
+    try:
+        rows = shared_rows(folder, shape, compute)
+    except OSError as error:
+        warn(
+            f"cannot cache the features in {folder.parent}: {error.strerror or error}. They are "
+            "computed at every step instead; --cache_dir chooses another place"
+        )
+        return
+    print(f"Features: {'×'.join(map(str, shape[1:]))} for each image, cached in {folder}")
+    data = dataclasses.replace(run.data, pixels=rows)
+    feed.images = FrozenOutputs(data, images.mean, images.std, images.device)
+    backbone.skips_frozen = True
+
+
+def _key(run: Run, backbone: Backbone, device: torch.device) -> str:
+    """Digest all that the features depend on: the images, the frozen layers and the arithmetic."""
+    assert run.config.dataset is not None
+    hparams = run.hparams
+    facts = [
+        _VERSION,
+        run.data.fingerprint,
+        run.data.input_shape,
+        reads_as_seen(run.config.dataset),
+    ]
+    facts += [backbone.mean, backbone.std, backbone.frozen_stages, device.type]
+    facts += [hparams[name] for name in ("backbone", "freeze_bn", "precision")]
+    if backbone.all_frozen:
+        facts += [hparams["map_size"], hparams["class_token"]]
+    digest = hashlib.sha256(ascii(facts).encode())
+    for layers in list(backbone.stages().values())[: backbone.frozen_stages]:
+        for layer in layers:
+            for tensor in layer.state_dict().values():
+                digest.update(tensor.cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]
