@@ -28,12 +28,15 @@ class NoisyDataset:
         rate: float,
         seed: int = 0,
         labels: ArrayLike | None = None,
+        matrix: ArrayLike | None = None,
     ) -> None:
         self.dataset = dataset
         self.clean_targets = labels_of(dataset) if labels is None else np.array(labels)
         if len(self.clean_targets) != len(dataset):
             raise ValueError(f"got {len(self.clean_targets)} labels for {len(dataset)} samples")
-        self.targets = corrupt_labels(self.clean_targets, num_classes, noise_type, rate, seed)
+        self.targets = corrupt_labels(
+            self.clean_targets, num_classes, noise_type, rate, seed, matrix
+        )
         self.changed = np.flatnonzero(self.targets != self.clean_targets)
 
     def __len__(self) -> int:

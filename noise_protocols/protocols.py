@@ -1,35 +1,47 @@
-"""The symmetric noise protocols of NLNL (Kim et al., 2019)."""
+"""The symmetric noise protocols of NLNL (Kim et al., 2019), pair flips, and any other matrix."""
 
 from numbers import Integral, Real
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-NOISE_TYPES = ("none", "symm_inc", "symm_exc")
+NOISE_TYPES = ("none", "symm_inc", "symm_exc", "pair", "matrix")
+ROW_TOLERANCE = 0.011  # of a row's sum: enough for 0.33, 0.33, 0.33
 
 
-def transition_matrix(num_classes: int, noise_type: str, rate: float) -> NDArray[np.float64]:
+def transition_matrix(
+    num_classes: int, noise_type: str, rate: float, matrix: ArrayLike | None = None
+) -> NDArray[np.float64]:
     """Return ``T`` of shape ``[C, C]``, where ``T[i, j]`` is P(label j | true class i)."""
     _check_protocol(num_classes, noise_type, rate)
+    redrawn = _checked_matrix(matrix, num_classes, noise_type)
     identity = np.eye(num_classes)
     if rate == 0:
         return identity
-    if noise_type == "symm_inc":
-        redrawn = np.full_like(identity, 1 / num_classes)
-    else:
-        redrawn = (1 - identity) / (num_classes - 1)
+    if redrawn is None:
+        shifts = _shifts(noise_type, num_classes)
+        redrawn = np.isin((np.arange(num_classes) - np.c_[:num_classes]) % num_classes, shifts)
+        redrawn = redrawn / len(shifts)
     return (1 - rate) * identity + rate * redrawn
 
 
 def corrupt_labels(
-    labels: ArrayLike, num_classes: int, noise_type: str, rate: float, seed: int
+    labels: ArrayLike,
+    num_classes: int,
+    noise_type: str,
+    rate: float,
+    seed: int,
+    matrix: ArrayLike | None = None,
 ) -> NDArray[np.int64]:
     """Return a copy of ``labels`` in which ``round(rate * n)`` of each class's n are redrawn.
 
-    ``symm_exc`` redraws from the other classes and ``symm_inc`` from all of them. The result
-    depends on the arguments alone, and for one seed a higher rate extends a lower rate's changes.
+    ``symm_exc`` redraws from the other classes, ``symm_inc`` from all of them, and ``pair`` takes
+    the next class. ``matrix`` shares class i's out by row i of ``matrix``, each count right to
+    within one. The result depends on the arguments alone. Except under ``matrix``, for one seed a
+    higher rate extends a lower rate's changes.
     """
     _check_protocol(num_classes, noise_type, rate)
+    rows = _checked_matrix(matrix, num_classes, noise_type)
     clean = _as_labels(labels, num_classes)
     if not isinstance(seed, Integral) or not 0 <= int(seed) < 2**32:
         raise ValueError(f"seed must be an integer from 0 to 2**32 - 1, got {seed!r}")
@@ -38,13 +50,51 @@ def corrupt_labels(
         return noisy
     # RandomState, unlike Generator, promises the same stream in every NumPy release.
     random = np.random.RandomState(seed)
-    lowest_shift = 0 if noise_type == "symm_inc" else 1
     for label in np.unique(clean):
         members = random.permutation(np.flatnonzero(clean == label))
-        shifts = random.randint(lowest_shift, num_classes, size=len(members), dtype=np.int64)
         count = round(rate * len(members))
-        noisy[members[:count]] = (label + shifts[:count]) % num_classes
+        if rows is None:
+            span = _shifts(noise_type, num_classes)
+            shifts = random.randint(span.start, span.stop, size=len(members), dtype=np.int64)
+            noisy[members[:count]] = (label + shifts[:count]) % num_classes
+        else:  # evenly spaced points from a random start: exact counts, and no bias in rounding
+            bounds = rows[label].cumsum()
+            points = (np.arange(count) + random.random_sample()) / max(count, 1)
+            noisy[members[:count]] = (bounds / bounds[-1]).searchsorted(points, side="right")
     return noisy
+
+
+def stochastic(matrix: ArrayLike) -> NDArray[np.float64]:
+    """Return a square matrix of chances with its rows scaled to sum to 1, or say what is wrong."""
+    try:
+        rows = np.array(matrix)
+    except ValueError:
+        raise ValueError("the matrix's rows must be of one length") from None
+    if rows.ndim != 2 or len(rows) != rows.shape[1] or rows.dtype.kind not in "iuf":
+        raise ValueError("the matrix must be a square of numbers, with a row for each class")
+    for index, row in enumerate(rows):
+        if not (row >= 0).all() or abs(row.sum() - 1) > ROW_TOLERANCE:
+            raise ValueError(
+                "each row (a true class) must hold chances from 0 to 1 that sum to 1, but row "
+                f"{index} runs from {row.min():g} to {row.max():g} and sums to {row.sum():g}"
+            )
+    return rows / rows.sum(axis=1, keepdims=True)
+
+
+def _shifts(noise_type: str, num_classes: int) -> range:
+    """Return how many classes further on a redrawn label may lie, all equally likely."""
+    return range(int(noise_type != "symm_inc"), 2 if noise_type == "pair" else num_classes)
+
+
+def _checked_matrix(
+    matrix: ArrayLike | None, num_classes: int, noise_type: str
+) -> NDArray[np.float64] | None:
+    if (matrix is not None) != (noise_type == "matrix"):
+        raise ValueError("a matrix and the noise_type 'matrix' go together")
+    rows = None if matrix is None else stochastic(matrix)
+    if rows is not None and len(rows) != num_classes:
+        raise ValueError(f"the matrix has {len(rows)} rows, but there are {num_classes} classes")
+    return rows
 
 
 def _check_protocol(num_classes: int, noise_type: str, rate: float) -> None:

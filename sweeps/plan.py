@@ -136,8 +136,9 @@ def _meant_for(algorithm: str, block: Block, hparams: Hparams) -> Hparams:
     others = {name for other in block.algorithms for name in own_keys(other)}
     others |= {name for name, hparam in HPARAMS.items() if hparam.algorithm}
     kept = {k: v for k, v in hparams.items() if k not in others or k in own_keys(algorithm)}
-    if isinstance(kept.get("weights"), str):  # jobs may start in another working directory
-        kept["weights"] = str(Path(kept["weights"]).expanduser().absolute())
+    for name in ("weights", "noise_matrix"):
+        if isinstance(kept.get(name), str):  # jobs may start in another working directory
+            kept[name] = str(Path(kept[name]).expanduser().absolute())
     return kept | {"eoa": True} if block.ensemble > 1 else kept
 
 

@@ -66,7 +66,7 @@ def check_jobs(jobs: Sequence[Job]) -> None:
                 )
             if job.folder.settings.exists():
                 run.refuse_another(read_json(job.folder.settings))
-            keys = ("backbone", "pretrained", "weights", "freeze_until")
+            keys = ("backbone", "pretrained", "weights", "freeze_until", "image_size")
             network = config.algorithm, *(hparams[key] for key in keys)
             if network not in built and not job.folder.done.exists():
                 run.build(choose_device("cpu"), recipe(config)[1])

@@ -13,13 +13,14 @@ _SUFFIXES = {
     "latex": ".tex",
     "markdown": ".md",
     "html": ".html",
+    "runs": ".runs.jsonl",
 }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     # fmt: off
     add = parser.add_argument
-    add("--input_dir", nargs="+", required=True, help="searched at any depth")
+    add("--input_dir", nargs="+", required=True, help="searched at any depth; or .runs.jsonl files")
     add("--format", choices=_SUFFIXES, help="default: by the suffix of --output, or else text")
     add("--latex", dest="format", action="store_const", const="latex", help="--format latex")
     add("--output", help="a file to write, instead of printing")
@@ -27,6 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--paper", action="store_true", help="with --table: show the paper's figures alongside")
     add("--selection", nargs="+",
         help="of iid, leave_one_out, oracle, swad, eoa and last (default: all but last)")
+    add("--metric", nargs="+", default=["ood", "id"],
+        help="of ood, id and val (default: the first two); choose settings by val alone")
     add("--spread", default="domainbed", help="domainbed (default), sem or std")
     add("--digits", type=int, choices=range(7), help="decimals (default: 1; with --table: 2)")
     # fmt: on
@@ -41,11 +44,12 @@ def run(args: argparse.Namespace) -> None:
     output = Path(args.output).expanduser() if args.output else None
     if output and not output.parent.is_dir():
         raise UserError(f"--output: the folder {output.parent} does not exist")
-    by_suffix = {suffix: name for name, suffix in _SUFFIXES.items()}
-    format = args.format or by_suffix.get(output.suffix.lower() if output else "", "text")
+    name = output.name.lower() if output else ""
+    format = args.format or next((f for f, end in _SUFFIXES.items() if name.endswith(end)), "text")
     style = Style(args.spread, (2 if args.table else 1) if args.digits is None else args.digits)
     selections = args.selection or DEFAULT_SELECTIONS
-    text = Report.of(args.input_dir, selections, style, args.table, args.paper).render(format)
+    report = Report.of(args.input_dir, selections, style, args.table, args.paper, args.metric)
+    text = report.render(format)
     if output:
         output.write_text(text, "utf-8", "backslashreplace")
     else:

@@ -8,7 +8,7 @@ from typing import NoReturn
 from dgproto_algo import __version__
 from dgproto_algo.errors import exit_code_of
 
-COMMANDS = ("train", "download", "check", "predict", "ensemble", "collect", "plot")
+COMMANDS = ("train", "download", "check", "predict", "suspects", "ensemble", "collect", "plot")
 
 
 class Parser(argparse.ArgumentParser):

@@ -1,5 +1,6 @@
 """The one form in which every dataset reaches the runner."""
 
+import bisect
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
@@ -47,6 +48,11 @@ class DomainData:
     def starts(self) -> list[int]:
         """The number of each domain's first image."""
         return np.cumsum([0, *self.sizes[:-1]]).tolist()
+
+    def locate(self, image: int) -> tuple[str, int, str]:
+        """Return an image's domain, its number within that, and its file if it has one."""
+        env = bisect.bisect_right(self.starts, image) - 1
+        return self.domains[env], image - self.starts[env], self.paths[image] if self.paths else ""
 
     @property
     def input_shape(self) -> tuple[int, int, int]:

@@ -83,20 +83,32 @@ class FrozenOutputs(Images):
 
 
 class Feed:
-    """Samples ``batch_size`` images from each source domain, with replacement."""
+    """Samples ``batch_size`` images from each source domain, with replacement.
+
+    Attributes:
+        revision: counts the calls of :meth:`train_on`, each of which outdates gathered batches.
+    """
 
     def __init__(
         self, images: Images, splits: Splits, hparams: Mapping[str, Any], seed: int
     ) -> None:
-        self.images, self.labels, self.seed = images, splits.labels, seed
+        self.images, self.seed = images, seed
         self.batch_size: int = hparams["batch_size"]
         self.augmented = hparams["data_augmentation"] and images.data.from_files
-        self.pools = [splits.parts[key] for key in splits.of_sources("in")]
         self.target_pools = [splits.parts[key] for key in splits.of_held_out("uda")]
+        self.whole_pools = [splits.parts[key] for key in splits.of_sources("in")]
+        self.class_balanced: bool = hparams["class_balanced"]
+        self.revision = 0
+        self.train_on(splits.labels, dropped=np.empty(0, np.int64))
+
+    def train_on(self, labels: Indices, dropped: Indices) -> None:
+        """From now on give images these labels, and never draw the ``dropped`` ones."""
+        self.labels = labels
+        self.pools = [pool[~np.isin(pool, dropped)] for pool in self.whole_pools]
         self.cumulative_chances = [
-            _balanced(self.labels[pool]) if hparams["class_balanced"] else None
-            for pool in self.pools
+            _balanced(labels[pool]) if self.class_balanced else None for pool in self.pools
         ]
+        self.revision += 1
 
     def sample(self, random: np.random.Generator) -> Indices:
         chosen = []

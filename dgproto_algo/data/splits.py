@@ -56,6 +56,11 @@ class Splits:
         return [(env, part) for env in self.held_out if (env, part) in self.parts]
 
 
+def check_matrix_fits(matrix: Sequence[object] | None, num_classes: int) -> None:
+    if matrix and len(matrix) != num_classes:
+        raise UserError(f"noise_matrix has {len(matrix)} rows, but there are {num_classes} classes")
+
+
 def make_splits(
     data: DomainData,
     held_out: Collection[int],
@@ -67,6 +72,7 @@ def make_splits(
     parts, labels = {}, data.labels.copy()
     noisy_parts = ("in", "val") if hparams["noisy_val"] else ("in",)
     protocol = len(data.classes), hparams["noise_type"], hparams["noise_rate"]
+    check_matrix_fits(matrix := hparams.get("noise_matrix"), len(data.classes))
     for env, (start, size) in enumerate(zip(data.starts, data.sizes, strict=True)):
         seed = seed_hash(trial_seed, env)
         pieces = split_domain(size, seed, env in held_out, holdout_fraction, uda_fraction)
@@ -75,7 +81,7 @@ def make_splits(
                 parts[env, part] = indices = local + start
                 if env not in held_out and part in noisy_parts:
                     noise = noise_seed(seed, part)
-                    labels[indices] = corrupt_labels(labels[indices], *protocol, noise)
+                    labels[indices] = corrupt_labels(labels[indices], *protocol, noise, matrix)
     sources = [env for env in range(len(data.domains)) if env not in held_out]
     return Splits(sources, sorted(held_out), parts, labels)
 
@@ -94,15 +100,8 @@ def check_splits(splits: Splits, data: DomainData) -> None:
 
 def changed_labels(splits: Splits, data: DomainData) -> list[Sequence[object]]:
     """Return a row of ``noise.csv`` for each label that the noise changed."""
-    changed = np.flatnonzero(splits.labels != data.labels)
-    envs = np.searchsorted(data.starts, changed, side="right") - 1
+    changed = np.flatnonzero(splits.labels != data.labels).tolist()
     return [
-        (
-            data.domains[env],
-            image - data.starts[env],
-            data.paths[image] if data.paths else "",
-            data.classes[data.labels[image]],
-            data.classes[splits.labels[image]],
-        )
-        for env, image in zip(envs.tolist(), changed.tolist(), strict=True)
+        (*data.locate(image), data.classes[data.labels[image]], data.classes[splits.labels[image]])
+        for image in changed
     ]

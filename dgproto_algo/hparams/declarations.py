@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from dgproto_algo.catalog import SMALL_IMAGES
+from dgproto_algo.hparams.matrix import TRANSITIONS
 from dgproto_algo.hparams.spec import (
     BELOW_ONE,
     FLAG,
@@ -85,10 +86,21 @@ _BACKBONE = [
 
 _NOISE = _scoped(
     Scope.NOISE,
-    Hparam("noise_type", "none", one_of("none", "symm_inc", "symm_exc"),
+    Hparam("noise_type", "none", one_of("none", "symm_inc", "symm_exc", "pair", "matrix"),
            "The protocol that corrupts the source domains' training labels."),
     Hparam("noise_rate", 0.0, FRACTION, "The share of each class whose label is redrawn."),
+    Hparam("noise_matrix", None, optional(TRANSITIONS),
+           "Your own protocol: row i gives the chance of each label for a redrawn image of class "
+           "i. It implies the type `matrix` and, unless you give one, a rate of 1."),
     Hparam("noisy_val", False, FLAG, "Corrupt the validation labels too."),
+)
+
+_CLEANING = _scoped(
+    Scope.RUNNER,
+    Hparam("clean_labels", False, FLAG, "Find wrong training labels, and stop training on them."),
+    Hparam("clean_rounds", 4, integer(1), "How often labels are judged, evenly over the run."),
+    Hparam("clean_action", "drop", one_of("drop", "relabel"),
+           "`relabel` keeps a flagged image under its suggested label, if that is 90% sure."),
 )
 
 _AVERAGING = _scoped(
@@ -164,6 +176,7 @@ GROUPS = {
     "Training": _TRAINING,
     "Backbone": _BACKBONE,
     "Label noise": _NOISE,
+    "Label cleaning": _CLEANING,
     "Weight averaging": _AVERAGING,
     "ProtoCollab": _PROTOCOLLAB,
     "Baselines": _BASELINES,

@@ -82,12 +82,20 @@ def check_overrides(
                 )
             raise unknown("hyper-parameter", name, known)
         checked[name] = HPARAMS[name].rule.check(name, value) if name in HPARAMS else value
+    if checked.get("noise_matrix"):
+        checked = {"noise_type": "matrix", "noise_rate": 1.0} | checked
     noise_type, rate = checked.get("noise_type", "none"), checked.get("noise_rate")
+    if rate != 0 and (noise_type == "matrix") != bool(checked.get("noise_matrix")):
+        raise UserError('noise_matrix and the noise_type "matrix" go together')
     if rate and noise_type == "none":
         raise UserError(f'noise_rate is {rate} but there is no noise_type; add, say, "symm_exc"')
     if rate is None and noise_type != "none":
         raise UserError(f"noise_type is {noise_type} but there is no noise_rate; add, say, 0.4")
     return checked
+
+
+def asks_for_noise(overrides: Mapping[str, Any]) -> bool:
+    return bool(overrides.get("noise_rate", overrides.get("noise_matrix") is not None))
 
 
 def resolve(
@@ -112,7 +120,9 @@ def apply_overrides(
         raise UserError(f"image_size applies to image folders; {dataset} is always {size} px")
     hparams["backbone"] = backbone_name(hparams, explicit="backbone" in overrides)
     if hparams["noise_rate"] == 0:
-        hparams |= {"noise_type": "none", "noisy_val": False}
+        hparams |= {"noise_type": "none", "noise_matrix": None, "noisy_val": False}
+    if not hparams["clean_labels"]:
+        hparams |= {name: HPARAMS[name].default for name in ("clean_rounds", "clean_action")}
     if algorithm == "CORAL" and hparams["batch_size"] < 2:
         raise UserError("CORAL needs a batch_size of at least 2 for its covariances")
     if hparams["swad_stop"] and not hparams["swad"]:

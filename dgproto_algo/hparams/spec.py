@@ -20,6 +20,11 @@ def seed_hash(*args: object) -> int:
     return int.from_bytes(digest, "big") % 2**31
 
 
+def plain(value: Any) -> Any:
+    """Turn NumPy's values into Python's, which JSON and ``weights_only`` loading accept."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 class Scope(enum.Enum):
     """What a key does inside DomainBed's own loop."""
 
@@ -37,20 +42,21 @@ class Rule:
     clean: Callable[[Any], Any]
 
     def check(self, name: str, value: Any) -> Any:
-        if getattr(value, "shape", None) == ():  # a NumPy scalar
-            value = value.item()
+        value = plain(value)
         try:
             return self.clean(value)
+        except UserError as error:  # the rule knows better what is wrong
+            raise UserError(f"{name}: {error}") from None
         except (ValueError, OverflowError):
             shown = json.dumps(value, default=repr, ensure_ascii=False)
             raise UserError(f"{name} must be {self.text}, got {shown}") from None
 
 
-def _rule(text: str, valid: Callable[[Any], bool], plain: Callable[[Any], Any]) -> Rule:
+def _rule(text: str, valid: Callable[[Any], bool], convert: Callable[[Any], Any]) -> Rule:
     def clean(value: Any) -> Any:
         if not valid(value):
             raise ValueError
-        return plain(value)
+        return convert(value)
 
     return Rule(text, clean)
 

@@ -35,11 +35,11 @@ def adapted(theirs: Any) -> type:
     loaded: dict[int, Backbone] = {}  # Fish builds a network at every step
 
     def featurizer(input_shape: Sequence[int], hparams: Hparams) -> Featurizer:
-        channels = input_shape[0]
+        channels, side = input_shape[0], input_shape[-1]
         if hparams["backbone"] in LAYOUTS or not hparams["pretrained"]:
-            return Featurizer(build_backbone(channels, hparams), hparams)
+            return Featurizer(build_backbone(channels, hparams, side), hparams)
         if channels not in loaded:
-            loaded[channels] = build_backbone(channels, hparams)
+            loaded[channels] = build_backbone(channels, hparams, side)
         return Featurizer(copy.deepcopy(loaded[channels]), hparams)
 
     networks = import_module("domainbed.networks")

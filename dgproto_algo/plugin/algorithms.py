@@ -32,12 +32,20 @@ def is_ours(name: str) -> bool:
 
 
 def _derive(ours: Any, module: ModuleType) -> type:
+    from dgproto_algo.backbones import Backbone
+
     def __init__(
         self: Any, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Hparams
     ) -> None:
         ours.__init__(self, input_shape, num_classes, num_domains, _follow(input_shape, hparams))
         if script.running("train"):
             print(f"Backbone: {self.featurizer.origin}")
+            self.warn_of_idle_losses()
+            if (self.featurizer.mean, self.featurizer.std) != (Backbone.mean, Backbone.std):
+                warn(
+                    "DomainBed's loop normalises photographs as for ImageNet, which these weights "
+                    "do not expect; `dgproto train` follows the backbone"
+                )
 
     members = {"__init__": __init__, "__module__": module.__name__, "__doc__": ours.__doc__}
     return type(ours.name, (ours, module.Algorithm), members | {"added_by_dgproto": True})

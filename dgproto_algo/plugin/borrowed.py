@@ -13,6 +13,7 @@ from dgproto_algo.catalog import ALGORITHMS
 from dgproto_algo.errors import UserError, nearest, unknown
 from dgproto_algo.hparams import HPARAMS, Hparams, parse_overrides
 from dgproto_algo.hparams.resolve import apply_overrides, declared_values, search_seed
+from dgproto_algo.hparams.spec import plain
 from dgproto_algo.plugin.hook import is_checkout
 from dgproto_algo.training.config import RunConfig
 
@@ -86,7 +87,7 @@ def _hparams(config: RunConfig) -> Hparams:
     hparams = declared_values(config.algorithm, config.dataset, seed)
     for name, value in theirs.items():
         if name not in _THEIR_BACKBONE_KEYS and (name not in hparams or value != erm.get(name)):
-            hparams[name] = value.item() if hasattr(value, "item") else value
+            hparams[name] = plain(value)
     overrides = parse_overrides(config.hparams)
     for name in overrides.keys() & hparams.keys():
         if _kind(overrides[name]) != _kind(hparams[name]) and name in theirs:

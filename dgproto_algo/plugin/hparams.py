@@ -12,7 +12,8 @@ from dgproto_algo.catalog import ALGORITHMS, DATASETS
 from dgproto_algo.data.layout import dataset_root
 from dgproto_algo.errors import UserError, nearest, unknown, warn
 from dgproto_algo.hparams import HPARAMS, Hparams, Scope, parse_overrides
-from dgproto_algo.hparams.resolve import check_overrides, declared_for
+from dgproto_algo.hparams.resolve import asks_for_noise, check_overrides, declared_for
+from dgproto_algo.hparams.spec import plain
 from dgproto_algo.plugin import script
 from dgproto_algo.plugin.algorithms import is_ours
 from dgproto_algo.training.config import held_out_indices
@@ -38,11 +39,6 @@ def extend(registry: ModuleType) -> None:
         return pairs
 
     vars(registry)["_hparams"] = _hparams
-
-
-def plain(value: Any) -> Any:
-    """Turn a NumPy scalar into a Python value, which JSON and ``weights_only`` loading accept."""
-    return value.item() if hasattr(value, "item") else value
 
 
 def check_in_domainbed(algorithm: str, overrides: Hparams, registered: Mapping[str, Any]) -> None:
@@ -97,7 +93,7 @@ def _check_names(args: argparse.Namespace) -> None:
     if args.dataset in DATASETS and DATASETS[args.dataset].folder:
         dataset_root(args.dataset, args.data_dir)
     dataset = vars(datasets)[args.dataset]
-    noisy = parse_overrides(args.hparams).get("noise_rate")
+    noisy = asks_for_noise(parse_overrides(args.hparams))
     if noisy and datasets.MultipleDomainDataset not in getattr(dataset, "__mro__", ()):
         raise UserError(f"noise needs {args.dataset} to be a subclass of MultipleDomainDataset")
     if domains := getattr(dataset, "ENVIRONMENTS", None):

@@ -14,10 +14,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from dgproto_algo.data.splits import noise_seed
+from dgproto_algo.data.splits import check_matrix_fits, noise_seed
 from dgproto_algo.errors import UserError
 from dgproto_algo.hparams import HPARAMS, Hparams, Scope
-from dgproto_algo.hparams.resolve import check_overrides
+from dgproto_algo.hparams.resolve import asks_for_noise, check_overrides
 from dgproto_algo.plugin import script
 from dgproto_algo.results.runfiles import RunFolder
 from noise_protocols import NoisyDataset, labels_of
@@ -58,7 +58,11 @@ class SourceDomain:
         for name in ("in", "val") if settings.get("noisy_val") else ("in",):
             keys = parts[name].keys
             parts[name] = noisy = NoisyDataset(
-                parts[name], *protocol, noise_seed(seed, name), labels[keys]
+                parts[name],
+                *protocol,
+                noise_seed(seed, name),
+                labels[keys],
+                settings.get("noise_matrix"),
             )
             changes |= {keys[at]: int(noisy.targets[at]) for at in noisy.changed}
         self._record(labels, dict(sorted(changes.items())))
@@ -105,7 +109,7 @@ def _mark_when_built(dataset_class: Any) -> None:
         original(self, *args, **kwargs)
         given = dict(zip(("root", "test_envs", "hparams"), args, strict=False)) | kwargs
         hparams, outermost = given.get("hparams"), type(self).__init__ is __init__
-        if outermost and isinstance(hparams, dict) and hparams.get("noise_rate"):
+        if outermost and isinstance(hparams, dict) and asks_for_noise(hparams):
             _mark(self, given.get("root"), given["test_envs"], hparams)
 
     dataset_class.__init__ = __init__
@@ -113,6 +117,7 @@ def _mark_when_built(dataset_class: Any) -> None:
 
 def _mark(dataset: Any, root: Any, test_envs: list[int], hparams: Hparams) -> None:
     settings = check_overrides("", {key: hparams[key] for key in _KEYS if key in hparams}, _KEYS)
+    check_matrix_fits(settings.get("noise_matrix"), dataset.num_classes)
     noise = _Noise(dataset.num_classes, settings, root)
     names = dict(enumerate(dataset.ENVIRONMENTS or ()))
     dataset.datasets = domains = list(dataset)

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, pstdev, stdev
 
@@ -9,14 +10,15 @@ from dgproto_algo.catalog import ALGORITHMS
 from dgproto_algo.hparams.resolve import declared_values
 from dgproto_algo.results.reading import OPTIMISER_KEYS
 from dgproto_algo.results.selection import SELECTIONS, HeldOut, Pick, Picks
-from dgproto_algo.results.setting import AVERAGING, Noise, Setting, pairs_text
+from dgproto_algo.results.setting import AVERAGING, CLEANING, Noise, Setting, pairs_text
 
 SPREADS = {
     "domainbed": "DomainBed's error (population standard deviation / sqrt(n))",
     "sem": "standard error (sample standard deviation / sqrt(n))",
     "std": "sample standard deviation",
 }
-METRICS = ("ood", "id")
+METRICS = ("ood", "id", "val")
+TEST_METRICS = METRICS[:2]
 CONFIDENCE = 0.95
 
 
@@ -36,7 +38,8 @@ class Cell:
 
     Attributes:
         missing: the runs that comparable cells have and this one lacks, in words.
-        versus_erm: its difference from ERM on the same data, labels and recipe.
+        versus_erm: its difference from ERM on the same data, labels and recipe, cleaned alike.
+        versus_plain: its difference from the same algorithm, uncleaned and at its own defaults.
         drop: its difference from the same setting on clean labels.
     """
 
@@ -45,6 +48,7 @@ class Cell:
     missing: list[str]
     versus_erm: Difference | None = None
     drop: Difference | None = None
+    versus_plain: Difference | None = None
 
     @property
     def mean(self) -> float | None:
@@ -97,7 +101,7 @@ def average_of(cells: list[Cell]) -> Cell:
     )
 
 
-def build_rows(picks: Picks) -> list[Row]:
+def build_rows(picks: Picks, metrics: Sequence[str] = TEST_METRICS) -> list[Row]:
     # A row is expected to have every trial and held-out domain of any run that it compares with.
     # So all averages that are ever subtracted from one another are over the same domains.
     slots: dict[object, set[tuple[int, HeldOut]]] = defaultdict(set)
@@ -106,13 +110,17 @@ def build_rows(picks: Picks) -> list[Row]:
     rows = {
         (setting, name, metric): _row(setting, name, metric, chosen, slots[_experiment(setting)])
         for (setting, name), chosen in picks.items()
-        for metric in METRICS
+        for metric in metrics
         if any(getattr(pick, metric) is not None for pick in chosen.values())
     }
     for (setting, name, metric), row in rows.items():
         erm = next(filter(None, (rows.get((s, name, metric)) for s in _controls(setting))), None)
         clean = rows.get((replace(setting, noise=Noise()), name, metric))
+        averaging = tuple(pair for pair in setting.method if pair[0] in AVERAGING)
+        plain = rows.get((replace(setting, method=averaging), name, metric))
         for domain, cell in row.cells().items():
+            if plain and plain is not row:
+                cell.versus_plain = paired(cell, plain.cells()[domain])
             if erm and erm is not row:
                 cell.versus_erm = paired(cell, erm.cells()[domain])
             if clean and clean is not row:
@@ -125,9 +133,10 @@ def _experiment(setting: Setting) -> object:
 
 
 def _controls(setting: Setting) -> list[Setting]:
-    """Return the ERM settings to compare with: one that averages alike, or else the plain one."""
-    alike = tuple(pair for pair in setting.method if pair[0] in AVERAGING and pair[0] != "members")
-    return [replace(setting, algorithm="ERM", method=method) for method in (alike, ())]
+    """Return the ERM settings, cleaned alike, to compare with: one that averages alike first."""
+    averaged = {*CLEANING, *AVERAGING} - {"members"}
+    methods = [tuple(p for p in setting.method if p[0] in keys) for keys in (averaged, CLEANING)]
+    return [replace(setting, algorithm="ERM", method=method) for method in methods]
 
 
 def _row(

@@ -11,7 +11,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from dgproto_algo.results.cells import CONFIDENCE, Row
-from dgproto_algo.results.runfiles import Record
+from dgproto_algo.results.runfiles import CURVE_BOOKKEEPING, Record
 from dgproto_algo.results.selection import SELECTIONS
 from dgproto_algo.results.setting import Noise
 from dgproto_algo.results.tables import grouped, labelled
@@ -60,7 +60,7 @@ def noise_figure(rows: list[Row], spread: str) -> Figure | None:
                     **_look(list(labels).index(setting)),
                 )
             panel.set_xticks(sorted({row.setting.noise.rate for row in shown}))
-            name = kind.type + ", noisy validation" * kind.noisy_val
+            name = kind.kind + ", noisy validation" * kind.noisy_val
             panel.set(xlabel=f"noise rate ({name})", ylabel=f"{metric.upper()} accuracy (%)")
     figure.legend(handles.values(), handles.keys(), loc="outside right center", frameon=False)
     figure.suptitle(f"{rows[0].setting.dataset}; selection: {SELECTIONS[rows[0].selection]}")
@@ -96,9 +96,8 @@ def curves_figure(runs: Sequence[tuple[str, list[Record], Record]]) -> Figure:
         def series(name: str, scale: float = 1, curve: list[Record] = curve) -> list[float]:
             return [scale * row.get(name, np.nan) for row in curve]
 
-        bookkeeping = ("step", "epoch", "step_time", "seconds", "mem_gb")
         for name in dict.fromkeys(name for row in curve for name in row):
-            if name not in bookkeeping and not name.endswith("_acc") and name != "val_loss":
+            if name not in CURVE_BOOKKEEPING and not name.endswith("_acc") and name != "val_loss":
                 terms.plot(steps, series(name), label=name)
         terms.set_yscale("symlog", linthresh=0.1)
         terms.yaxis.set_major_formatter("{x:g}")
@@ -151,6 +150,22 @@ def attention_figure(images: Sequence[Any], gates: Any, titles: Sequence[str]) -
         scale = {"vmin": 1 - reach, "vmax": 1 + reach, "cmap": "coolwarm"}
         layer = below.imshow(gate, extent=box, alpha=0.7, interpolation="bilinear", **scale)
     figure.colorbar(layer, ax=axes, shrink=0.6, label="CBAM's spatial gate (1 = unchanged)")
+    return figure
+
+
+@_plain
+def contact_sheet(images: Any, captions: Sequence[str], title: str) -> Figure:
+    """Draw uint8 images ``[N, S, S, C]`` in rows, each under its caption."""
+    columns = min(len(images), 8)
+    rows = -(-len(images) // columns)
+    figure, axes = _panels(rows, columns, max(1.7 * columns, 6), 2.1 * rows + 0.4)
+    for panel in axes.flat:
+        panel.set_axis_off()
+    for panel, image, caption in zip(axes.flat, images, captions, strict=False):
+        shown = image if image.shape[2] == 3 else image.max(axis=2)
+        panel.imshow(shown, cmap="grey", vmin=0, vmax=255)
+        panel.set_title(caption, fontsize="x-small")
+    figure.suptitle(title)
     return figure
 
 

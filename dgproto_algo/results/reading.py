@@ -13,11 +13,13 @@ from numpy.typing import NDArray
 from dgproto_algo.catalog import DATASETS
 from dgproto_algo.errors import UserError, some, warn
 from dgproto_algo.hparams.spec import integer
-from dgproto_algo.results.runfiles import Record, RunFolder, read_json, read_lines
+from dgproto_algo.results import figures
+from dgproto_algo.results.runfiles import Record, RunFolder, check_format, read_json, read_lines
 from dgproto_algo.results.setting import Pairs, Setting, setting_of
 
 OPTIMISER_KEYS = ("lr", "batch_size", "weight_decay")
 _COUNT = integer(0)
+_MALFORMED = (KeyError, TypeError, ValueError, AttributeError, IndexError)
 _MARKERS = {"results.jsonl", "summary.json", "run.json", "out.txt", "failure.txt", "slurm_job.txt"}
 
 
@@ -56,27 +58,55 @@ class Found:
 
 
 def find_runs(input_dirs: Iterable[str | os.PathLike[str]]) -> Found:
-    """Read every run at any depth. What cannot be used is named in a warning."""
+    """Read every run, and every file of saved figures, at any depth.
+
+    What cannot be used is named in a warning.
+    """
     found = Found()
     seen: set[str] = set()
+    saved: list[Path] = []
     for input_dir in input_dirs:
         root = Path(input_dir).expanduser()
+        if root.name.endswith(figures.SUFFIX) and not root.is_dir():
+            saved.append(root)
+            continue
         if not root.is_dir():
             raise UserError(f"--input_dir {root} is not a folder")
-        for folder in _run_folders(root, seen):
-            _read_into(found, folder)
+        for path, files in _folders(root, seen):
+            saved += [Path(path, name) for name in sorted(files) if name.endswith(figures.SUFFIX)]
+            if not _MARKERS.isdisjoint(files):
+                _read_into(found, RunFolder(path))
+    for file in saved:
+        known = set(map(_likeness, found.runs))  # the file may lie beside the runs it was made of
+        found.runs += [run for run in _read_figures(file) if _likeness(run) not in known]
     if found.unfinished:
         warn(f"leaving out {len(found.unfinished)} unfinished runs: {some(found.unfinished, 3)}")
     return found
 
 
-def _run_folders(root: Path, seen: set[str]) -> Iterator[RunFolder]:
+def _folders(root: Path, seen: set[str]) -> Iterator[tuple[str, list[str]]]:
     for path, folders, files in os.walk(root, followlinks=True, onerror=lambda e: warn(str(e))):
         real = os.path.realpath(path)
         folders[:] = [] if real in seen else sorted(f for f in folders if not f.startswith("."))
-        if real not in seen and not _MARKERS.isdisjoint(files):
-            yield RunFolder(path)
+        if real not in seen:
+            yield path, files
         seen.add(real)
+
+
+def _likeness(run: FinishedRun) -> object:
+    return run.setting, run.trial, run.held_out, run.hparams_seed, repr(run.selections)
+
+
+def _read_figures(file: Path) -> list[FinishedRun]:
+    lines, torn = read_lines(file)
+    if torn:
+        raise UserError(f"{file} is damaged: its last line is cut short")
+    try:
+        return [_ours(RunFolder(file / s["name"]), check_format(s, file), []) for s in lines]
+    except _MALFORMED as error:
+        if isinstance(error, UserError):
+            raise
+        raise UserError(f"{file} is damaged ({error!r})") from error
 
 
 def _read_into(found: Found, folder: RunFolder) -> None:
@@ -89,7 +119,7 @@ def _read_into(found: Found, folder: RunFolder) -> None:
         return
     except UserError as error:
         problem = str(error)
-    except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
+    except _MALFORMED as error:
         problem = f"{folder.summary if ours else folder.records} is damaged ({error!r})"
     found.damaged.append(str(folder.path))
     warn(f"skipping a run: {problem}")
@@ -103,6 +133,10 @@ def _read_ours(folder: RunFolder) -> FinishedRun:
             records = _whole_attempt(folder, summary["selections"]["last"]["step"] + 1)
         except (UserError, KeyError, TypeError) as error:
             warn(f"skipping {folder.records} and using the summary alone: {error}")
+    return _ours(folder, summary, records)
+
+
+def _ours(folder: RunFolder, summary: Record, records: list[Record]) -> FinishedRun:
     run = _finished(folder, summary, records, tuple(summary["domains"]), summary["args"]["steps"])
     run.every_step = summary["args"].get("eval_all", False)
     for name, chosen in summary["selections"].items():

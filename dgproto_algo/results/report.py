@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from dgproto_algo.errors import UserError, unknown
 from dgproto_algo.results import formats, paper
-from dgproto_algo.results.cells import SPREADS, Row, build_rows
+from dgproto_algo.results.cells import METRICS, SPREADS, TEST_METRICS, Row, build_rows
+from dgproto_algo.results.figures import figures_text
 from dgproto_algo.results.reading import Found, find_runs
 from dgproto_algo.results.selection import SELECTIONS, select
 from dgproto_algo.results.tables import Style, grouped, standard_tables
@@ -50,16 +51,21 @@ class Report:
         style: Style,
         table: int | None = None,
         with_paper: bool = False,
+        metrics: Sequence[str] = TEST_METRICS,
     ) -> "Report":
         if style.spread not in SPREADS:
             raise unknown("spread", style.spread, SPREADS)
         for name in selections:
             if name not in SELECTIONS:
                 raise unknown("selection", name, SELECTIONS)
+        for name in metrics:
+            if name not in METRICS:
+                raise unknown("metric", name, METRICS)
         found, where = find_runs(input_dirs), ", ".join(map(str, input_dirs))
         if not found.runs:
             raise UserError(f"there is no finished run in {where}")
-        rows = [row for row in build_rows(select(found.runs)) if row.selection in selections]
+        rows = build_rows(select(found.runs), metrics)
+        rows = [row for row in rows if row.selection in selections]
         if not rows:
             raise UserError(f"no run in {where} has a result for {', '.join(selections)}")
         if table and not with_paper and not paper.matches(table, rows):
@@ -76,6 +82,8 @@ class Report:
         ]
 
     def render(self, format: str) -> str:
+        if format == "runs":
+            return figures_text(run.path for run in self.found.runs)
         if format == "json":
             return json.dumps(self.records(), indent=1, ensure_ascii=False) + "\n"
         if format == "csv":

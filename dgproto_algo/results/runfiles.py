@@ -14,6 +14,7 @@ from dgproto_algo.results.text import read_text, write_csv
 
 FORMAT = 1
 NOISE_COLUMNS = ("domain", "index", "path", "label", "noisy_label")
+CURVE_BOOKKEEPING = ("step", "epoch", "step_time", "seconds", "mem_gb")  # no loss or accuracy
 _GAP = re.compile(r"[\s\ufeff]*")  # between records
 
 Record = dict[str, Any]
@@ -47,6 +48,9 @@ class RunFolder:
         self.curve = self.path / "curve.jsonl"
         self.noise = self.path / "noise.csv"
         self.logits = self.path / "logits.safetensors"
+        self.verdict = self.path / "verdict.safetensors"
+        self.suspects = self.path / "suspects.csv"
+        self.contact_sheet = self.path / "suspects.png"
         self.resume = self.path / "resume.safetensors"
         self.tensorboard = self.path / "tensorboard"
         # a sweep's

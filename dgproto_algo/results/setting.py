@@ -9,7 +9,12 @@ from typing import Any
 
 from dgproto_algo.catalog import ALGORITHMS, DATASETS
 from dgproto_algo.hparams import HPARAMS, Hparams, Scope, parse_overrides, seed_hash
-from dgproto_algo.hparams.resolve import declared_values, domainbed_backbone, search_seed
+from dgproto_algo.hparams.resolve import (
+    asks_for_noise,
+    declared_values,
+    domainbed_backbone,
+    search_seed,
+)
 from dgproto_algo.results.runfiles import Record
 
 Pairs = tuple[tuple[str, Any], ...]
@@ -17,8 +22,10 @@ Pairs = tuple[tuple[str, Any], ...]
 ABLATED = {"lambda_collab": "collab", "lambda_margin": "margin", "lambda_align": "align"}
 # They add a model to a run and leave its training alone, so they mark a row and not a recipe.
 AVERAGING = ("eoa", "eoa_start", "members", "n_converge", "n_tolerance", "tolerance_ratio")
+CLEANING = ("clean_labels", "clean_rounds", "clean_action")
 # Said elsewhere, or of no effect on any figure.
-_NOT_COMPARED = ("noise_type", "noise_rate", "noisy_val", "swad", "resnet18", "resnet50_augmix")
+_NOISE_KEYS = [name for name, hparam in HPARAMS.items() if hparam.scope == Scope.NOISE]
+_NOT_COMPARED = (*_NOISE_KEYS, "swad", "resnet18", "resnet50_augmix")
 _ARG_DEFAULTS = {
     "holdout_fraction": 0.2,
     "uda_holdout_fraction": 0,
@@ -29,12 +36,31 @@ _DOMAINBED_RECIPE = {"vit": False, "dinov2": False, "vit_attn_tune": False}
 
 @dataclass(frozen=True, order=True)
 class Noise:
+    """A protocol. ``matrix`` is a short digest of a user's transition matrix."""
+
     type: str = "none"
     rate: float = 0.0
     noisy_val: bool = False
+    matrix: str = ""
+
+    @classmethod
+    def of(cls, hparams: Hparams) -> "Noise":
+        if not asks_for_noise(hparams):
+            return cls()
+        matrix = hparams.get("noise_matrix")
+        return cls(
+            "matrix" if matrix else hparams["noise_type"],
+            float(hparams.get("noise_rate", 1)),
+            hparams.get("noisy_val", False),
+            f"{seed_hash(matrix):08x}" if matrix else "",
+        )
+
+    @property
+    def kind(self) -> str:
+        return f"{self.type} {self.matrix}".strip()
 
     def __str__(self) -> str:
-        text = f"{self.type} {self.rate:g}" if self.rate else "clean"
+        text = f"{self.kind} {self.rate:g}" if self.rate else "clean"
         return f"{text} (noisy validation)" if self.noisy_val else text
 
 
@@ -44,7 +70,7 @@ class Setting:
 
     Attributes:
         data: the data's fingerprint or, for DomainBed's runs, their ``data_dir``.
-        method: the algorithm's own keys, where they are not the defaults.
+        method: the algorithm's own keys and those of cleaning, where they are not the defaults.
         recipe: what all algorithms share, where it is not the paper's recipe.
     """
 
@@ -129,11 +155,10 @@ def setting_of(run: Record, domains: tuple[str, ...], steps: int) -> tuple[Setti
 
     def is_method(name: str) -> bool:
         if name in HPARAMS:
-            return name in AVERAGING or HPARAMS[name].algorithm is not None
+            return name in AVERAGING + CLEANING or HPARAMS[name].algorithm is not None
         return name not in _DOMAINBED_RECIPE
 
     recipe = {name: value for name, value in changed.items() if not is_method(name)}
-    rate = float(hparams.get("noise_rate", 0))
     setting = Setting(
         dataset,
         domains,
@@ -141,7 +166,7 @@ def setting_of(run: Record, domains: tuple[str, ...], steps: int) -> tuple[Setti
         args["algorithm"],
         _pairs({name: value for name, value in changed.items() if is_method(name)}),
         _pairs(recipe | _schedule(args, steps, ours)),
-        Noise(hparams["noise_type"], rate, hparams.get("noisy_val", False)) if rate else Noise(),
+        Noise.of(hparams),
     )
     return setting, _pairs(pinned)
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 from dgproto_algo.errors import some
 from dgproto_algo.results.cells import CONFIDENCE, SPREADS, Cell, Difference, Row
 from dgproto_algo.results.selection import SELECTIONS
-from dgproto_algo.results.setting import ABLATED, Noise, Setting, pairs_text
+from dgproto_algo.results.setting import ABLATED, AVERAGING, Noise, Setting, pairs_text
 
 Key = TypeVar("Key", bound=Hashable)
 ABSENT = "-"
@@ -73,19 +73,24 @@ def method_label(setting: Setting) -> str:
     name = setting.algorithm
     if setting.variant != name:
         name += f" {setting.variant}"
-    return f"{name} ({pairs_text(setting.tuning)})" if setting.tuning else name
+    tuning = tuple(pair for pair in setting.tuning if pair[0] != "clean_labels")
+    if tuning != setting.tuning:
+        name += " + cleaning"
+    return f"{name} ({pairs_text(tuning)})" if tuning else name
 
 
 def labelled(settings: Sequence[Setting]) -> tuple[dict[Setting, str], list[str]]:
     """Name each setting by what tells it from the others, and say in notes what all share."""
     shared = tuple(pair for pair in settings[0].recipe if all(pair in s.recipe for s in settings))
+    averaging = [pair for pair in settings[0].method if pair[0] in AVERAGING and len(settings) > 1]
+    shared += tuple(pair for pair in averaging if all(pair in s.method for s in settings))
     one_noise, one_data = (
         len({getattr(s, name) for s in settings}) == 1 for name in ("noise", "data")
     )
     labels = {}
     for setting in settings:
         parts = [
-            method_label(setting),
+            method_label(setting.without(shared)),
             "" if one_noise else str(setting.noise),
             pairs_text(tuple(pair for pair in setting.recipe if pair not in shared)),
             "" if one_data else f"data={setting.data}",
@@ -116,13 +121,21 @@ def _title(row: Row, what: str) -> str:
 
 def domain_table(rows: list[Row], style: Style) -> Table:
     labels, notes = labelled([row.setting for row in rows])
-    compared = any(row.average.versus_erm for row in rows)
+    gaps = {
+        "Avg - ERM": [row.average.versus_erm for row in rows],
+        "Avg - plain": [row.average.versus_plain for row in rows],
+    }
+    gaps = {heading: column for heading, column in gaps.items() if any(column)}
     body = [
-        [labels[row.setting], *map(style.cell, row.cells().values())]
-        + [style.difference(row.average.versus_erm)] * compared
-        for row in rows
+        [labels[row.setting], *map(style.cell, row.cells().values()), *map(style.difference, own)]
+        for row, *own in zip(rows, *gaps.values(), strict=True)
     ]
-    header = ["Algorithm", *rows[0].by_domain, "Avg"] + ["Avg - ERM"] * compared
+    header = ["Algorithm", *rows[0].by_domain, "Avg", *gaps]
+    if "Avg - plain" in gaps:
+        notes.append(
+            "Plain is the same algorithm without cleaning and with its own keys at their defaults."
+            + " A cleaned row's ERM is cleaned too." * ("Avg - ERM" in gaps)
+        )
     title = _title(rows[0], f"{rows[0].metric.upper()} accuracy by held-out domain")
     return Table(title, header, body, notes + row_notes(rows, lambda row: labels[row.setting]))
 
@@ -178,7 +191,7 @@ def standard_tables(rows: list[Row], style: Style) -> list[Table]:
             tables.append(domain_table(members, style))
             if len({row.setting.noise for row in members}) > 1:
                 tables.append(noise_table(members, style))
-        ours = [row for row in view if row.setting.algorithm == "ProtoCollab"]
+        ours = [r for r in view if r.setting.algorithm == "ProtoCollab" and r.metric != "val"]
         if any(row.setting.variant != "ProtoCollab" for row in ours):
             tables.append(ablation_table(ours, style))
     return tables

@@ -42,6 +42,8 @@ def tidy_rows(row: Row, spread: str) -> list[dict[str, Any]]:
             "caveats": row.caveats,
             "trials": {str(trial): value for trial, value in cell.trials.items()},
             "runs": [run for runs in cell.runs.values() for run in runs],
+            "noise_matrix": setting.noise.matrix,
+            **_difference("vs_plain", cell.versus_plain),
         }
         for domain, cell in row.cells().items()
     ]

@@ -1,5 +1,7 @@
 """Score a model on parts of the data."""
 
+import contextlib
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dgproto_algo.backbones import Backbone, pool
 from dgproto_algo.data.feed import FrozenOutputs, Images
 from dgproto_algo.data.splits import Splits
 
@@ -64,17 +67,36 @@ class Evaluator:
         finally:
             algorithm.train()
 
-    @torch.no_grad()
+    def features_and_logits(self, algorithm: Any, parts: list[Part]) -> tuple[Tensor, Tensor]:
+        """Return the backbone's pooled features and the logits, part after part, from one pass."""
+        maps: deque[Tensor] = deque(maxlen=1)
+
+        def predict(x: Tensor) -> Tensor:
+            logits = algorithm.predict(x)
+            return torch.cat([pool(maps[0]), logits], dim=1)
+
+        with contextlib.ExitStack() as stack:
+            for module in algorithm.modules():
+                if isinstance(module, Backbone):
+                    stack.enter_context(module.register_forward_hook(lambda *a: maps.append(a[2])))
+            stack.callback(algorithm.train)
+            algorithm.eval()
+            both = torch.cat([self._outputs(algorithm, part, predict) for part in parts])
+        return both[:, : maps[0].shape[1]], both[:, maps[0].shape[1] :]
+
     def _score(self, algorithm: Any, part: Part) -> Score:
-        indices = self.splits.parts[part]
-        cached = isinstance(self.images, FrozenOutputs)
+        labels = self.splits.labels[self.splits.parts[part]]
+        return Score(self._outputs(algorithm, part, algorithm.predict), torch.from_numpy(labels))
+
+    @torch.no_grad()
+    def _outputs(self, algorithm: Any, part: Part, of: Callable[[Tensor], Tensor]) -> Tensor:
+        indices, cached = self.splits.parts[part], isinstance(self.images, FrozenOutputs)
         batches = batch_plan(algorithm, len(indices), self.images.device, cached)
         outputs = []
         for batch in batches:
             self.between_batches()
-            outputs.append(algorithm.predict(self.images[indices[batch]]))
-        logits = torch.cat(outputs).float().cpu()[np.concatenate(batches).argsort()]
-        return Score(logits, torch.from_numpy(self.splits.labels[indices]))
+            outputs.append(of(self.images[indices[batch]]))
+        return torch.cat(outputs).float().cpu()[np.concatenate(batches).argsort()]
 
 
 def mean_accuracy(scores: Scores, parts: list[Part]) -> float | None:

@@ -13,6 +13,7 @@ from dgproto_algo.training.evaluation import Scores, accuracy_fields, mean_accur
 from dgproto_algo.training.loop import Trainer
 from dgproto_algo.training.run import Run, backbone_of
 from dgproto_algo.training.selection import Choice, refresh_batch_norm
+from dgproto_algo.training.suspects import detection
 from dgproto_algo.training.tensorfiles import save_model_pkl, save_tensors
 from dgproto_algo.training.weights import wearing
 
@@ -43,6 +44,9 @@ def finish(trainer: Trainer) -> Record:
     save_tensors(folder, folder.logits, logits)
     selections = {name: _selection(run, scores[name]) | choices[name].facts for name in choices}
     summary = _summary(trainer, selections)
+    if (cleaner := trainer.cleaner) and cleaner.verdict:
+        save_tensors(folder, folder.verdict, vars(cleaner.verdict))
+        summary["cleaning"] = {"rounds": cleaner.rounds, **detection(run, cleaner.verdict)}
     folder.write_lines(folder.records, _records(trainer, scores))
     folder.write_json(folder.summary, summary)
     folder.mark_done()

@@ -99,6 +99,7 @@ def _rebuilt(
             f"{name} is DomainBed's; only the models of our own algorithms can be loaded"
         )
     offline = {"pretrained": False, "weights": None, "resnet18": False, "resnet50_augmix": False}
+    offline["noise_matrix"] = None  # which may name a file
     with torch.random.fork_rng(devices=[]):
         algorithm = algorithm_class(name)(shape, num_classes, 1, hparams | offline)
     expected = algorithm.state_dict()

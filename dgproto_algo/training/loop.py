@@ -10,8 +10,9 @@ import torch
 from dgproto_algo.algorithm import Terms, check_finite
 from dgproto_algo.data.feed import Feed
 from dgproto_algo.progress import progress_bar
-from dgproto_algo.results.runfiles import Record
+from dgproto_algo.results.runfiles import CURVE_BOOKKEEPING, Record
 from dgproto_algo.training import resume, speed
+from dgproto_algo.training.cleaner import Cleaner
 from dgproto_algo.training.evaluation import Evaluator, Scores, accuracy_fields, mean_accuracy
 from dgproto_algo.training.graph import GraphedStep, Step
 from dgproto_algo.training.log import Curve, TermMeans
@@ -20,6 +21,7 @@ from dgproto_algo.training.selection import Best, MovingAverage, Swad
 from dgproto_algo.training.tensorfiles import load_state, save_model_pkl, save_state
 
 _LOG_SECONDS = 2.0
+_ROUND_TEXT = "step {step:>5}  cleaning flagged {flagged} labels, and replaced {relabelled} of them"
 
 
 class Trainer:
@@ -41,6 +43,9 @@ class Trainer:
         self.best = Best()
         self.swad = Swad(algorithm, run.hparams) if run.hparams["swad"] else None
         self.eoa = MovingAverage(algorithm, run.hparams) if run.hparams["eoa"] else None
+        self.cleaner = None
+        if run.hparams["clean_labels"]:
+            self.cleaner = Cleaner(algorithm, feed, run.splits, run.hparams, self.steps)
         self._fetch = speed.data_path(run.config, feed)
         if run.config.compile:
             speed.compile_step(algorithm, feed)
@@ -71,6 +76,10 @@ class Trainer:
                     curve.add(row := self._checkpoint())
                     bar.clear()
                     print(_row_text(row))
+                elif self.cleaner is not None and self.cleaner.due(self.step + 1):
+                    found = self.cleaner.clean(self.step + 1, self.evaluator)
+                    bar.clear()
+                    print(_ROUND_TEXT.format(**found))
                 else:
                     started = time.monotonic()
                     self.advance()
@@ -99,6 +108,8 @@ class Trainer:
             self.swad.sum.add()
         if self.eoa is not None:
             self.eoa.sum.add()
+        if self.cleaner is not None:
+            self.cleaner.sum.add()
         return terms
 
     def _checkpoint_due(self) -> bool:
@@ -134,7 +145,7 @@ class Trainer:
         on_gpu = self.device.type == "cuda"
         row |= {
             "step": step,
-            "epoch": step * self.feed.batch_size / min(map(len, self.feed.pools)),
+            "epoch": step * self.feed.batch_size / min(map(len, self.feed.whole_pools)),
             "val_acc": val_acc,
             "val_loss": val_loss,
             "step_time": self._stepping_seconds / (step - self._last_checkpoint),
@@ -159,6 +170,7 @@ class Trainer:
             "best": vars(self.best),
             "swad": self.swad and self.swad.state(),
             "eoa": self.eoa and self.eoa.state(),
+            "cleaner": self.cleaner and self.cleaner.state(),
         }
         save_state(self.run.folder, self.run.folder.resume, state)
         self.clock.saved(time.monotonic() - started)
@@ -177,9 +189,10 @@ class Trainer:
             self.swad.restore(state["swad"])
         if self.eoa is not None:
             self.eoa.restore(state["eoa"])
+        if self.cleaner is not None:
+            self.cleaner.restore(state["cleaner"])
 
 
 def _row_text(row: Record) -> str:
-    bookkeeping = ("step", "epoch", "step_time", "seconds", "mem_gb")
-    shown = [name for name in row if name not in bookkeeping and not name.startswith("env")]
+    shown = [name for name in row if name not in CURVE_BOOKKEEPING and not name.startswith("env")]
     return f"step {row['step']:>5}  " + "  ".join(f"{name} {row[name]:.4f}" for name in shown)

@@ -6,12 +6,10 @@ import numpy as np
 import torch
 
 from dgproto_algo.data.feed import Images
-from dgproto_algo.data.load import load_dataset
-from dgproto_algo.data.splits import make_splits
 from dgproto_algo.errors import UserError
-from dgproto_algo.machine import cache_home
 from dgproto_algo.results.runfiles import Record, RunFolder
 from dgproto_algo.training.evaluation import batch_plan
+from dgproto_algo.training.run import Run
 from dgproto_algo.training.trained import TrainedModel
 
 
@@ -20,21 +18,10 @@ def held_out_features(
     model: TrainedModel, folder: RunFolder, summary: Record, data_dir: str | None, most: int
 ) -> tuple[Any, Any]:
     """Return what the classifier sees of at most ``most`` OOD test images, and their labels."""
-    args, hparams = summary["args"], summary["hparams"]
-    if not args["test_envs"]:
+    if not summary["args"]["test_envs"]:
         raise UserError(f"{folder.path} holds no domain out")
-    data = load_dataset(
-        args["dataset"],
-        data_dir or args["data_dir"],
-        hparams["image_size"],
-        args["trial_seed"],
-        None if args["no_cache"] else cache_home(),
-        args["skip_unreadable"],
-    )
-    if data.fingerprint != summary["fingerprint"]:
-        raise UserError(f"the data is not what {folder.path} was trained on; see --data_dir")
-    fractions = args["holdout_fraction"], args["uda_holdout_fraction"]
-    splits = make_splits(data, args["test_envs"], args["trial_seed"], hparams, *fractions)
+    run = Run.reopen(folder, summary, data_dir)
+    data, splits = run.data, run.splits
     indices = np.concatenate([splits.parts[part] for part in splits.of_held_out("in")])
     indices = np.random.RandomState(0).permutation(indices)[:most]
     device = next(model.parameters()).device

@@ -20,8 +20,9 @@ from dgproto_algo.data.load import load_dataset
 from dgproto_algo.data.splits import Splits, check_splits, make_splits
 from dgproto_algo.errors import UserError, some
 from dgproto_algo.hparams import Hparams
+from dgproto_algo.hparams.resolve import declared_values
 from dgproto_algo.machine import cache_home
-from dgproto_algo.results.runfiles import RunFolder
+from dgproto_algo.results.runfiles import Record, RunFolder
 from dgproto_algo.training.config import IDENTITY, RunConfig, held_out_indices
 from dgproto_algo.training.speed import set_precision
 
@@ -62,6 +63,24 @@ class Run:
         config = dataclasses.replace(config, test_envs=held_out)
         return cls(config, hparams, data, splits, RunFolder(config.output_dir), weights_digest)
 
+    @classmethod
+    def reopen(
+        cls, folder: RunFolder, summary: Record, data_dir: str | None, cache_dir: str | None = None
+    ) -> "Run":
+        """Return a finished run with its data, which may have moved to ``data_dir``."""
+        config = RunConfig(**summary["args"])
+        config = dataclasses.replace(
+            config,
+            data_dir=data_dir or config.data_dir,
+            cache_dir=cache_dir,
+            output_dir=str(folder.path),
+        )
+        defaults = declared_values(config.algorithm, str(config.dataset))  # for keys added since
+        run = cls.prepare(config, defaults | summary["hparams"] | {"weights": None})
+        if run.data.fingerprint != summary["fingerprint"]:
+            raise UserError(f"the data is not what {folder.path} was trained on; see --data_dir")
+        return run
+
     def settings(self) -> dict[str, Any]:
         """Return the content of ``run.json``."""
         return {
@@ -73,7 +92,10 @@ class Run:
 
     def refuse_another(self, stored: dict[str, Any]) -> None:
         """Refuse the folder if its stored settings differ. Where files lie does not count."""
-        mine, theirs = _identity(self.settings()), _identity(stored)
+        # A key that an older release lacked was, in effect, at its default.
+        defaults = declared_values(self.config.algorithm, str(self.config.dataset))
+        mine = _identity(self.settings())
+        theirs = _identity(stored | {"hparams": defaults | stored["hparams"]})
         differences = [
             f"{name} is {theirs[name]} there and {value} here"
             for name, value in mine.items()

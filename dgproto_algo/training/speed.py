@@ -76,10 +76,11 @@ class Prefetcher:
 
     def __init__(self, feed: Feed) -> None:
         self._feed, self._thread = feed, ThreadPoolExecutor(1)
-        self._ahead: dict[int, Future[list[Tensor]]] = {}
+        self._ahead: dict[tuple[int, int], Future[list[Tensor]]] = {}
 
     def __call__(self, step: int) -> list[Tensor]:
-        ready = self._ahead.pop(step, None)
+        revision = self._feed.revision
+        ready = self._ahead.pop((step, revision), None)
         gathered = ready.result() if ready else self._feed.gather(step)
-        self._ahead = {step + 1: self._thread.submit(self._feed.gather, step + 1)}
+        self._ahead = {(step + 1, revision): self._thread.submit(self._feed.gather, step + 1)}
         return self._feed.send(gathered)

@@ -80,10 +80,12 @@ class StepSum:
         torch._foreach_zero_(self._sums)
         self.first = first
 
+    def mean(self, last: int) -> Weights:
+        return {name: total / (last - self.first + 1) for name, total in self.sums.items()}
+
     def close(self, last: int) -> Segment:
         """Return the mean up to step ``last``, and start again after it."""
-        count = last - self.first + 1
-        segment = Segment(self.first, last, {name: s / count for name, s in self.sums.items()})
+        segment = Segment(self.first, last, self.mean(last))
         self.restart(last + 1)
         return segment
 

@@ -98,3 +98,48 @@ def test_the_wrapper_changes_labels_and_nothing_else(dataset):
 def test_the_wrapper_notices_labels_that_are_not_the_datasets():
     with pytest.raises(ValueError, match="sample 1 has label 1"):
         NoisyDataset(TENSORS, 3, "symm_exc", 0.4, labels=[0] * 30)[1]
+
+
+@given(counts, rates, seeds)
+def test_pair_moves_an_exact_count_to_the_next_class(counts, rate, seed):
+    labels, classes = shuffled_labels(counts), len(counts)
+    noisy = corrupt_labels(labels, classes, "pair", rate, seed)
+    moved = noisy != labels
+    assert np.array_equal(noisy[moved], (labels[moved] + 1) % classes)
+    assert np.bincount(labels[moved], minlength=classes).tolist() == [
+        round(rate * n) for n in counts
+    ]
+    expected = (1 - rate) * np.eye(classes) + rate * np.roll(np.eye(classes), 1, axis=1)
+    np.testing.assert_allclose(transition_matrix(classes, "pair", rate), expected)
+
+
+@given(counts, rates, seeds)
+def test_a_users_matrix_gives_each_count_to_within_one(counts, rate, seed):
+    labels, classes = shuffled_labels(counts), len(counts)
+    weights = np.random.default_rng(seed).integers(0, 3, (classes, classes)) + np.eye(classes)
+    matrix = weights / weights.sum(axis=1, keepdims=True)
+    noisy = corrupt_labels(labels, classes, "matrix", rate, seed, matrix)
+    seen = np.bincount(labels * classes + noisy, minlength=classes**2).reshape(classes, classes)
+    redrawn = np.array([round(rate * n) for n in counts])
+    assert (abs(seen - np.diag(counts - redrawn) - redrawn[:, None] * matrix) < 1 + 1e-9).all()
+    assert not seen[matrix == 0].any()
+    expected = (1 - rate) * np.eye(classes) + rate * matrix
+    np.testing.assert_allclose(transition_matrix(classes, "matrix", rate, matrix), expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "matrix", "message"),
+    [
+        ("matrix", None, "go together"),
+        ("pair", np.eye(2), "go together"),
+        ("matrix", np.eye(3), "3 rows, but there are 2 classes"),
+        ("matrix", [[1, 0], [1]], "one length"),
+        ("matrix", [["1", "0"], ["0", "1"]], "square of numbers"),
+        ("matrix", [[0.9, 0.3], [0.1, 0.7]], "row 0 .* sums to 1.2"),
+        ("matrix", [[1, 0], [1.5, -0.5]], "row 1 runs from -0.5"),
+        ("matrix", [[1, 0], [np.nan, 1]], "row 1"),
+    ],
+)
+def test_a_bad_matrix_is_refused(kind, matrix, message):
+    with pytest.raises(ValueError, match=message):
+        corrupt_labels([0, 1], 2, kind, 1, 0, matrix)

@@ -1,0 +1,85 @@
+"""Decide which labels to distrust, without giving up on any class or domain."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dgproto_algo.cleaning.noise_model import agreement, anchor_counts, log_posterior
+from dgproto_algo.cleaning.opinions import embedded, neighbour_votes, prototype_scores
+from dgproto_algo.errors import warn
+
+LEAST_AGREEMENT = 0.15  # below it, features and labels are too nearly unrelated to judge by
+LEAST_KEPT = 10  # images of each class
+MOST_FLAGGED = 2 / 3  # of a class; beyond that, the features do not recognise it
+SURE = 0.9
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What is thought of each image's label. All are ``[N]``.
+
+    Attributes:
+        score: the estimated chance that the label is wrong.
+        suggested: the likeliest class; for a flagged image, the likeliest other than its label.
+        confidence: the estimated chance that the suggestion is right.
+        flagged: whether the label is taken to be wrong.
+    """
+
+    score: Tensor
+    suggested: Tensor
+    confidence: Tensor
+    flagged: Tensor
+
+    @property
+    def sure(self) -> Tensor:
+        """Mark the flagged images whose suggestion is safe to train on."""
+        return self.flagged & (self.confidence >= SURE)
+
+
+def judge(
+    features: Tensor,
+    labels: Tensor,
+    domains: Tensor,
+    num_classes: int,
+    logits: Tensor | None = None,
+) -> Verdict:
+    """Judge ``labels`` ``[N]`` by ``features`` ``[N, D]`` and, if given, a model's ``logits``.
+
+    ``domains`` ``[N]`` numbers each image's domain. All lie on the CPU. The result depends on the
+    arguments alone, and no global random state is used.
+    """
+    x = embedded(features.detach().float(), domains)
+    votes = [opinion(x, labels, num_classes) for opinion in (neighbour_votes, prototype_scores)]
+    anchors = anchor_counts(together := votes[0] + votes[1], labels)
+    logits = None if logits is None else logits.detach().float()
+    logs = log_posterior(votes, logits, labels, anchors)
+    own = logs.gather(1, labels[:, None])[:, 0].double()
+    flagged = spared(own.exp() < 0.5, own, labels, domains)
+    if agreement(together, labels) < LEAST_AGREEMENT:
+        warn("the features tell too little about the labels to judge them, so none is flagged")
+        flagged.zero_()
+    logs[flagged, labels[flagged]] = -torch.inf
+    best, suggested = logs.max(dim=1)
+    return Verdict(own.expm1().abs(), suggested, best.exp(), flagged)
+
+
+def spared(flagged: Tensor, fit: Tensor, labels: Tensor, domains: Tensor) -> Tensor:
+    """Return ``flagged`` without the flags that would ruin a class or a domain.
+
+    A class that would lose over ``MOST_FLAGGED`` of its images loses only the share that the median
+    class does, those of the lowest ``fit``. None falls below ``LEAST_KEPT``.
+    """
+    classes = [(labels == c).nonzero()[:, 0] for c in labels.unique()]
+    shares = torch.stack([flagged[members].double().mean() for members in classes])
+    kept = torch.zeros_like(flagged)
+    for members, share in zip(classes, shares, strict=True):
+        most = len(members) - LEAST_KEPT
+        if share > MOST_FLAGGED:
+            most = min(most, int(shares.median() * len(members) + 0.5))
+        worst = members[fit[members].argsort(stable=True)[: max(most, 0)]]
+        kept[worst] = flagged[worst]
+    for domain in domains.unique():
+        if kept[domains == domain].all():
+            kept[domains == domain] = False
+    return kept

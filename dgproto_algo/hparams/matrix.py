@@ -1,0 +1,40 @@
+"""A user's transition matrix, given in ``--hparams`` itself or as a file."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from dgproto_algo.errors import UserError
+from dgproto_algo.hparams.spec import Rule
+
+
+def _rows(value: Any) -> list[list[float]]:
+    """Return the numbers as given, so that a run records them and not the name of a file."""
+    from noise_protocols.protocols import stochastic
+
+    rows = _read(Path(value).expanduser()) if isinstance(value, str) else value
+    try:
+        stochastic(rows)
+    except ValueError as error:
+        raise UserError(str(error)) from None
+    return [[float(chance) for chance in row] for row in rows]
+
+
+def _read(path: Path) -> Any:
+    try:
+        content = path.read_bytes()
+        text = content.decode(json.detect_encoding(content)).strip()
+        if text.startswith("["):
+            return json.loads(text)
+        lines = [line for line in map(str.strip, text.splitlines()) if line and line[0] != "#"]
+        return [
+            [float(cell.strip('"')) for cell in re.split(r"\s*[,;]\s*|\s+", line)] for line in lines
+        ]
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise UserError(f"{path} must hold numbers only, a row to a line ({error})") from None
+
+
+TRANSITIONS = Rule("a list of rows, or a CSV or JSON file of them,", _rows)

@@ -1,0 +1,48 @@
+"""A sweep's per-run figures in one small file, from which its tables can be made anywhere."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from dgproto_algo.errors import UserError
+from dgproto_algo.hparams import Hparams, parse_overrides
+from dgproto_algo.results.runfiles import FORMAT, Record, RunFolder, read_json
+
+SUFFIX = ".runs.jsonl"
+
+_PLACES = ("data_dir", "output_dir", "cache_dir")
+_KEPT = ("fingerprint", "weights_digest", "domains", "differences", "cleaning", "seconds", "device")
+
+
+def portable(folder: RunFolder) -> Record:
+    """Return what tables need of a run's summary, with no path in it."""
+    summary = read_json(folder.summary)
+    record = {"format": FORMAT, "name": folder.path.resolve().name} | _settings(summary)
+    record |= {name: summary[name] for name in _KEPT if name in summary}
+    record["selections"] = {
+        name: {key: value for key, value in chosen.items() if not key.endswith("_by_domain")}
+        for name, chosen in summary["selections"].items()
+    }
+    if "members" in summary:
+        record["members"] = list(map(_settings, summary["members"]))
+    return record
+
+
+def _settings(run: Record) -> Record:
+    args = {name: value for name, value in run["args"].items() if name not in _PLACES}
+    args["hparams"] = _without_folders(parse_overrides(args.get("hparams")))
+    return {"args": args, "hparams": _without_folders(run["hparams"])}
+
+
+def _without_folders(hparams: Hparams) -> Hparams:
+    files = [name for name in ("weights", "noise_matrix") if isinstance(hparams.get(name), str)]
+    return hparams | {name: Path(hparams[name]).name for name in files}
+
+
+def figures_text(paths: Iterable[str]) -> str:
+    """Return one line for each of these run folders."""
+    folders = list(map(RunFolder, paths))
+    for folder in folders:
+        if not folder.summary.exists():
+            raise UserError(f"only our runner's folders can be saved as figures, not {folder.path}")
+    return "".join(json.dumps(portable(folder), separators=(",", ":")) + "\n" for folder in folders)

@@ -1,0 +1,63 @@
+"""A finished run's suspect labels, and how they compare with the noise that was injected."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from dgproto_algo.cleaning import Verdict
+from dgproto_algo.data.feed import Feed, Images
+from dgproto_algo.errors import warn
+from dgproto_algo.results.runfiles import Record
+from dgproto_algo.training.cleaner import training_images, verdict_of
+from dgproto_algo.training.evaluation import Evaluator
+from dgproto_algo.training.features import use_cached_features
+from dgproto_algo.training.run import Run
+from dgproto_algo.training.tensorfiles import load_tensors
+from dgproto_algo.training.trained import TrainedModel
+
+COLUMNS = ("domain", "index", "path", "label", "suggested", "score", "flagged")
+
+
+def stored_verdict(run: Run) -> Verdict:
+    """Return the verdict of the run's last round of cleaning."""
+    return Verdict(**load_tensors(run.folder.verdict)[0])
+
+
+def fresh_verdict(run: Run, model: TrainedModel) -> Verdict:
+    """Judge the labels by one of the run's saved models."""
+    algorithm = model.algorithm.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if not (algorithm.featurizer.all_frozen or run.hparams["clean_labels"]):
+        warn(
+            "this backbone was trained on the wrong labels too, and hides those that it has "
+            "memorised; a run with clean_labels, or with a frozen backbone, finds more"
+        )
+    images = Images(run.data, model.mean, model.std, next(model.parameters()).device)
+    feed = Feed(images, run.splits, run.hparams, run.config.seed)
+    use_cached_features(run, algorithm, feed)
+    return verdict_of(algorithm, Evaluator(feed.images, run.splits))
+
+
+def detection(run: Run, verdict: Verdict) -> Record:
+    """Return the flags' precision, recall and F1 for the injected noise; nothing without any."""
+    images = training_images(run.splits)
+    wrong, flagged = run.splits.labels[images] != run.data.labels[images], verdict.flagged.numpy()
+    if not wrong.any():
+        return {}
+    hits = int((wrong & flagged).sum())
+    return {
+        "precision": hits / int(flagged.sum()) if flagged.any() else None,
+        "recall": hits / int(wrong.sum()),
+        "f1": 2 * hits / int(wrong.sum() + flagged.sum()),
+    }
+
+
+def ranked(run: Run, verdict: Verdict) -> Iterator[tuple[int, Record]]:
+    """Yield each training image's number and its row of the CSV, the most suspect first."""
+    images, classes = training_images(run.splits), run.data.classes
+    score, suggested, flagged = verdict.score.numpy(), verdict.suggested, verdict.flagged.numpy()
+    for at in np.lexsort((images, -score)).tolist():
+        image = int(images[at])
+        names = classes[run.splits.labels[image]], classes[suggested[at]]
+        values = *run.data.locate(image), *names, f"{score[at]:.6f}", int(flagged[at])
+        yield image, dict(zip(COLUMNS, values, strict=True))

@@ -1,0 +1,149 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sklearn.linear_model import Ridge
+from torch.testing import assert_close
+
+from dgproto_algo.cleaning import judge, noise_model, opinions
+from dgproto_algo.cleaning.verdict import spared
+from noise_protocols import corrupt_labels, transition_matrix
+
+
+def clusters(sizes, spread=0.7, width=32, seed=0):
+    """Return features, true labels and domains. Each of three domains shifts all its images."""
+    generator = torch.Generator().manual_seed(seed)
+    labels = torch.repeat_interleave(torch.tensor(sizes, dtype=torch.int64))
+    domains = torch.arange(len(labels)) % 3
+    centres, styles, scatter = (
+        torch.randn(count, width, generator=generator) for count in (len(sizes), 3, len(labels))
+    )
+    return centres[labels] + styles[domains] + spread * scatter, labels, domains
+
+
+def corrupted(labels, classes, kind, rate):
+    return torch.from_numpy(corrupt_labels(labels.numpy(), classes, kind, rate, 0))
+
+
+def f1(flagged, wrong):
+    return 2 * (flagged & wrong).sum() / (flagged.sum() + wrong.sum())
+
+
+@pytest.mark.parametrize("count", [2, 20, 75])
+def test_votes_match_a_search_by_hand(count):
+    torch.manual_seed(0)
+    x, labels = F.normalize(torch.randn(count, 5, dtype=torch.float64)), torch.randint(4, (count,))
+    expected, folds = np.zeros((count, 4)), opinions.dealt(count).numpy() % 10
+    for i in range(count):
+        others = sorted(np.flatnonzero(folds != folds[i]), key=lambda j: (x[i] - x[j]).norm())
+        for rank, j in enumerate(others[:30]):
+            expected[i, labels[j]] += (rank + 3) ** -0.5
+    expected /= expected.sum(axis=1, keepdims=True)
+    assert_close(opinions.neighbour_votes(x, labels, 4).numpy(), expected)
+
+
+def test_prototype_scores_match_a_regression_on_the_other_folds():
+    torch.manual_seed(0)
+    x, labels = F.normalize(torch.randn(40, 6, dtype=torch.float64)), torch.randint(3, (40,))
+    targets = np.eye(3)[labels]
+    shares, expected = targets.mean(axis=0), []
+    for i in range(40):
+        others = (opinions.dealt(40) % 10 != opinions.dealt(40)[i] % 10).numpy()
+        ridge = Ridge(40 / 6, fit_intercept=False).fit(x[others], targets[others] - shares)
+        expected.append(ridge.predict(x[i : i + 1])[0] + shares)
+    assert_close(opinions.prototype_scores(x, labels, 3).numpy(), np.array(expected))
+
+
+def test_the_posterior_is_near_that_of_the_true_model():
+    torch.manual_seed(0)
+    logits = 4 * torch.randn(60_000, 4)
+    truth = torch.multinomial(logits.softmax(dim=1), 1)[:, 0]
+    labels = corrupted(truth, 4, "symm_exc", 0.3)
+    matrix = torch.from_numpy(transition_matrix(4, "symm_exc", 0.3)).float()
+    exact = F.normalize(logits.softmax(dim=1) * matrix.T[labels], p=1)
+    anchors = noise_model.anchor_counts(logits, labels)
+    found = noise_model.log_posterior([torch.randn(60_000, 4)], logits, labels, anchors).exp()
+    assert (found - exact).abs().mean() < 0.01
+
+
+@pytest.mark.parametrize(
+    ("kind", "rate"), [("symm_exc", 0.05), ("symm_exc", 0.4), ("symm_inc", 0.6), ("pair", 0.35)]
+)
+def test_wrong_labels_are_found_at_any_rate(kind, rate):
+    features, truth, domains = clusters([300] * 5)
+    labels = corrupted(truth, 5, kind, rate)
+    state = torch.get_rng_state()
+    verdict = judge(features, labels, domains, 5)
+    assert torch.equal(state, torch.get_rng_state())
+    assert f1(verdict.flagged, labels != truth) > 0.97
+    assert (verdict.suggested == truth)[verdict.sure].float().mean() > 0.98
+    assert (verdict.suggested != labels)[verdict.flagged].all()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_few_images_in_tight_clusters_suffice(seed):
+    features, truth, domains = clusters([60] * 3, spread=0.01, seed=seed)
+    labels = corrupted(truth, 3, "symm_exc", 0.3)
+    assert f1(judge(features, labels, domains, 3).flagged, labels != truth) > 0.95
+
+
+def test_large_and_wide_data_is_searched_in_blocks(monkeypatch):
+    monkeypatch.setattr(opinions, "BLOCK", 400)
+    monkeypatch.setattr(opinions, "WIDTH", 12)
+    features, truth, domains = clusters([300] * 5)
+    labels = corrupted(truth, 5, "symm_exc", 0.4)
+    assert f1(judge(features, labels, domains, 5).flagged, labels != truth) > 0.97
+
+
+def test_clean_labels_are_left_alone_even_where_classes_overlap():
+    features, labels, domains = clusters([300] * 5, spread=2.5)
+    assert judge(features, labels, domains, 5).flagged.float().mean() < 0.02
+
+
+def test_features_that_say_nothing_flag_nothing(capsys):
+    features, labels, domains = clusters([600, 200, 100], spread=1e3)
+    assert not judge(features, labels, domains, 3).flagged.any()
+    assert "none is flagged" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("size", [4, 15, 60])
+@pytest.mark.parametrize("rate", [0, 0.4])
+def test_a_small_class_survives(size, rate):
+    features, truth, domains = clusters([500, 500, 500, size])
+    labels = corrupted(truth, 4, "symm_exc", rate)
+    flagged = judge(features, labels, domains, 4).flagged
+    assert flagged[(truth == 3) & (labels == 3)].float().mean() <= 0.1
+
+
+@pytest.mark.parametrize("hidden_in", [[0], [0, 1, 2]])
+def test_a_class_that_looks_just_like_others_survives(hidden_in):
+    features, labels, domains = clusters([400] * 3)
+    hard = torch.isin(labels, torch.tensor(hidden_in)) & (torch.arange(1200) % 4 == 0)
+    labels[hard] = 3
+    assert judge(features, labels, domains, 4).flagged[hard].float().mean() <= 0.1
+
+
+def test_no_domain_is_emptied():
+    labels, domains = torch.zeros(100, dtype=torch.int64), (torch.arange(100) < 5).long()
+    flagged = torch.arange(100) < 8
+    assert spared(flagged, -flagged.double(), labels, domains).nonzero().ravel().tolist() == [
+        5,
+        6,
+        7,
+    ]
+
+
+@settings(max_examples=25)
+@given(st.lists(st.integers(0, 25), min_size=2, max_size=5).filter(any), st.sampled_from([0, 1]))
+def test_any_handful_of_images_gets_a_sound_verdict(sizes, scale):
+    features, truth, domains = clusters(sizes)
+    labels = corrupted(truth, len(sizes), "symm_exc", 0.3)
+    verdict = judge(
+        scale * features, labels, domains, len(sizes), torch.zeros(len(truth), len(sizes))
+    )
+    assert ((verdict.score >= 0) & (verdict.score <= 1)).all()
+    assert (verdict.score[verdict.flagged] > 0.5).all()
+    before, after = (y.bincount(minlength=len(sizes)) for y in (labels, labels[~verdict.flagged]))
+    assert (after >= before.clamp(max=10)).all()

@@ -1,0 +1,149 @@
+"""Cleaning in the runner, and `dgproto suspects`."""
+
+import dataclasses
+import shutil
+import signal
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from dgproto_algo.catalog import ALGORITHMS
+from dgproto_algo.cli.main import main
+from dgproto_algo.data.feed import Feed
+from dgproto_algo.training import cleaner, run
+from tests.support import NOISE, contents, read_csv, train, train_flags, write_folders
+from tests.training.test_resume import assert_same_run, signal_at
+
+CLEANING = NOISE | {
+    "noise_rate": 0.3,
+    "clean_labels": True,
+    "clean_rounds": 2,
+    "data_augmentation": False,
+}
+
+
+@pytest.fixture(scope="module")
+def options(tmp_path_factory):
+    folders = write_folders(tmp_path_factory.mktemp("data"), per_class=40)
+    return {"dataset": "Folders", "data_dir": folders, "steps": 9, "checkpoint_freq": 4}
+
+
+@pytest.fixture(scope="module")
+def cleaned(options, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    return folder, train(folder, CLEANING, **options)
+
+
+def images_of(rows):
+    return {(row["domain"], row["index"], row["path"]) for row in rows}
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_every_algorithm_finds_wrong_labels(algorithm, options, tmp_path):
+    found = train(tmp_path, CLEANING, algorithm=algorithm, **options)["cleaning"]
+    assert [each["step"] for each in found["rounds"]] == [3, 6] and found["f1"] > 0.8
+
+
+def test_one_of_domainbeds_algorithms_does_too(domainbed, options, tmp_path):
+    assert train(tmp_path, CLEANING, algorithm="IRM", **options)["cleaning"]["f1"] > 0.8
+
+
+def test_pretrained_features_are_judged_before_the_first_step():
+    hparams = {"backbone": "resnet18", "pretrained": True, "clean_rounds": 4}
+    assert cleaner.round_steps(hparams, 5001) == [0, 1250, 2500, 3750]
+    assert cleaner.round_steps(hparams | {"pretrained": False}, 100) == [20, 40, 60, 80]
+    assert cleaner.round_steps(hparams, 2) == [0, 1]
+
+
+@pytest.mark.parametrize("action", ["drop", "relabel"])
+@pytest.mark.parametrize("balanced", [False, True])
+def test_batches_hold_right_labels_after_a_round(action, balanced, options, tmp_path, monkeypatch):
+    right, original = [], Feed.sample
+
+    def sample(self, random):
+        drawn = original(self, random)
+        right.append(self.labels[drawn] == self.images.data.labels[drawn])
+        return drawn
+
+    monkeypatch.setattr(Feed, "sample", sample)
+    hparams = CLEANING | {"clean_action": action, "class_balanced": balanced, "batch_size": 16}
+    rounds = train(tmp_path, hparams, **options)["cleaning"]["rounds"]
+    assert np.mean(right[:3]) < 0.8 and np.mean(right[3:]) > 0.9
+    assert (rounds[-1]["relabelled"] > 0) == (action == "relabel")
+
+
+def test_true_labels_the_rate_and_other_splits_play_no_part(
+    cleaned, options, tmp_path, monkeypatch
+):
+    original = run.Run.prepare
+
+    def blinded(config, hparams):
+        whole = original(config, hparams)
+        seen, pixels = cleaner.training_images(whole.splits), np.zeros_like(whole.data.pixels)
+        pixels[seen] = whole.data.pixels[seen]
+        labels = np.zeros_like(whole.splits.labels)
+        labels[seen] = whole.splits.labels[seen]
+        return dataclasses.replace(
+            whole,
+            hparams=hparams | {"noise_type": "none", "noise_rate": 0},
+            data=dataclasses.replace(whole.data, pixels=pixels, labels=0 * labels),
+            splits=dataclasses.replace(whole.splits, labels=labels),
+        )
+
+    monkeypatch.setattr(run.Run, "prepare", blinded)
+    train(tmp_path, CLEANING, **options)
+    assert contents(tmp_path)["verdict.safetensors"] == contents(cleaned[0])["verdict.safetensors"]
+
+
+@pytest.mark.slow
+def test_cleaning_resumes_exactly_and_prefetching_changes_nothing(options, tmp_path, monkeypatch):
+    hparams = CLEANING | {"clean_action": "relabel", "swad": True, "data_augmentation": True}
+    summary = train(tmp_path / "unbroken", hparams, **options)
+    for batch in (3, 4, 5, 6, 7, 10, 12, 13, 14, 15, 22):  # around both rounds, and at the end
+        folder = tmp_path / str(batch)
+        with monkeypatch.context() as patch:
+            signal_at(patch, batch, signal.SIGTERM)
+            assert main(["train", *train_flags(folder, hparams, **options)]) == 143
+        assert train(folder, hparams, prefetch=True, **options)["cleaning"] == summary["cleaning"]
+        assert_same_run(folder, tmp_path / "unbroken")
+
+
+def test_suspects_ranks_every_training_label(cleaned, tmp_path, capsys):
+    folder, summary = cleaned
+    assert main(["suspects", str(folder), "--output_dir", str(tmp_path), "--max_images", "9"]) == 0
+    rows = read_csv(tmp_path / "suspects.csv")
+    assert ",".join(rows[0]) == "domain,index,path,label,suggested,score,flagged"
+    assert len(images_of(rows)) == len(rows) == 2 * 96
+    scores = [float(row["score"]) for row in rows]
+    assert scores == sorted(scores, reverse=True)
+    flagged = [row for row in rows if row["flagged"] == "1"]
+    assert all(f"/{row['suggested']}/" in row["path"] for row in flagged[:20])
+    wrong = images_of(read_csv(folder / "noise.csv"))
+    hits = len(images_of(flagged) & wrong)
+    assert summary["cleaning"]["recall"] == hits / len(wrong)
+    expected = f"precision {hits / len(flagged):.1%}, recall {hits / len(wrong):.1%}"
+    assert expected in capsys.readouterr().out
+    assert np.asarray(Image.open(tmp_path / "suspects.png").convert("L")).std() > 20
+
+
+def test_suspects_finds_misfiled_images_of_a_plain_run_whose_data_moved(tmp_path, capsys):
+    data = write_folders(tmp_path / "data", per_class=40)
+    for index in range(5):
+        (data / f"photo/cat/0{index}.png").rename(data / f"photo/dog/=$x^{index}.png")
+    hparams = {"freeze_until": "all", "data_augmentation": False}
+    train(tmp_path / "run", hparams, dataset="Folders", data_dir=data, test_envs="none")
+    shutil.move(data, tmp_path / "moved")
+    assert main(["suspects", str(tmp_path / "run")]) == 2
+    assert main(["suspects", str(tmp_path / "run"), "--data_dir", str(tmp_path / "moved")]) == 0
+    rows = read_csv(tmp_path / "run" / "suspects.csv")
+    flagged = [row for row in rows if row["flagged"] == "1"]
+    assert flagged == [row for row in rows if "$" in row["path"]] != []
+    assert {(row["label"], row["suggested"]) for row in flagged} == {("dog", "cat")}
+    assert "injected" not in capsys.readouterr().out
+
+
+def test_suspects_refuses_what_is_no_finished_run(tmp_path, capsys):
+    assert main(["suspects", str(tmp_path / "nothing")]) == 2
+    assert "not a finished run" in capsys.readouterr().err
+    assert not (tmp_path / "nothing").exists()
