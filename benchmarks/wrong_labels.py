@@ -59,7 +59,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data_dir", required=True)
     run, features = pooled_features(parser.parse_args().data_dir)
-    data, figures = run.data, defaultdict(lambda: defaultdict(list))  # type: ignore[var-annotated]
+    data = run.data
+    figures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     domains = np.repeat(np.arange(len(data.sizes)), data.sizes)
     for kind, rate in NOISES:
         heading = f"F1, {rate:.0%} `{kind}`" if rate else "% flagged, clean"
@@ -68,10 +69,9 @@ def main() -> None:
             splits = make_splits(data, [held_out], held_out, hparams)
             images = training_images(splits)
             x, labels = features[images], splits.labels[images]
-            verdict = judge(*map(torch.from_numpy, (x, labels, domains[images])), len(data.classes))
-            for name, flags in (
-                {"ours": verdict.flagged.numpy()} | cleanlab_flags(x, labels)
-            ).items():
+            seen = [torch.from_numpy(array) for array in (x, labels, domains[images])]
+            ours = judge(seen[0], seen[1], seen[2], len(data.classes)).flagged.numpy()
+            for name, flags in ({"ours": ours} | cleanlab_flags(x, labels)).items():
                 figure = f1_score(labels != data.labels[images], flags) if rate else flags.mean()
                 figures[name][heading].append(100 * figure)
     print(f"| | {' | '.join(figures['ours'])} |\n|---|{'--:|' * len(NOISES)}")

@@ -20,8 +20,8 @@ def transition_matrix(
         return identity
     if redrawn is None:
         shifts = _shifts(noise_type, num_classes)
-        redrawn = np.isin((np.arange(num_classes) - np.c_[:num_classes]) % num_classes, shifts)
-        redrawn = redrawn / len(shifts)
+        first = np.mean([np.roll(identity[0], shift) for shift in shifts], axis=0)
+        redrawn = np.array([np.roll(first, label) for label in range(num_classes)])
     return (1 - rate) * identity + rate * redrawn
 
 

@@ -17,7 +17,7 @@ from dgproto_algo.errors import UserError, some, unknown
 class TimmBackbone(Backbone):
     """A backbone around a timm network, with the normalisation that its weights expect."""
 
-    def __init__(self, network: nn.Module, channels: int) -> None:
+    def __init__(self, network: Any, channels: int) -> None:
         super().__init__()
         self.network: Any = network
         self.mean = tuple(self.network.pretrained_cfg["mean"])

@@ -26,7 +26,7 @@ def stored_verdict(run: Run) -> Verdict:
 
 def fresh_verdict(run: Run, model: TrainedModel) -> Verdict:
     """Judge the labels by one of the run's saved models."""
-    algorithm = model.algorithm.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    algorithm = model.algorithm.to(memory_format=torch.channels_last)
     if not (algorithm.featurizer.all_frozen or run.hparams["clean_labels"]):
         warn(
             "this backbone was trained on the wrong labels too, and hides those that it has "

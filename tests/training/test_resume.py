@@ -1,4 +1,5 @@
 import errno
+import json
 import os
 import random
 import signal
@@ -13,6 +14,7 @@ from torch.testing import assert_close
 from dgproto_algo.catalog import ALGORITHMS
 from dgproto_algo.cli.main import main
 from dgproto_algo.data.feed import Images
+from dgproto_algo.results.runfiles import RunFolder
 from dgproto_algo.training import resume, tensorfiles
 from dgproto_algo.training.loop import Trainer
 from tests.support import NOISE, contents, read_lines, train, train_flags, write_folders
@@ -167,3 +169,19 @@ def test_tensorboard_gets_each_checkpoint_once(options, tmp_path, monkeypatch):
     assert [(e.step, e.value) for e in events] == [
         (row["step"], pytest.approx(row["val_loss"])) for row in rows
     ]
+
+
+def test_a_run_from_before_a_key_existed_resumes_at_its_default(options, tmp_path, monkeypatch):
+    train(tmp_path / "unbroken", **options)
+    signal_at(monkeypatch, 5, signal.SIGTERM)
+    assert main(["train", *train_flags(folder := tmp_path / "run", **options)]) == 143
+    settings = json.loads((folder / "run.json").read_text())
+    for key in ("clean_labels", "clean_rounds", "noise_matrix", "map_size", "class_token"):
+        del settings["hparams"][key]
+    (folder / "run.json").write_text(json.dumps(settings))
+    state = tensorfiles.load_state(folder / "resume.safetensors", "cpu")
+    del state["cleaner"]
+    tensorfiles.save_state(RunFolder(folder), folder / "resume.safetensors", state)
+    assert main(["train", *train_flags(folder, {"clean_labels": True}, **options)]) == 2
+    train(folder, **options)
+    assert_same_run(folder, tmp_path / "unbroken")
