@@ -18,6 +18,15 @@ def pool(z: Tensor) -> Tensor:
     return z.mean(dim=(2, 3))
 
 
+def shrunk(z: Tensor, most: int) -> Tensor:
+    """Average equal squares of ``[N, D, H, W]``, so that no side is over ``most``."""
+    windows = [
+        next(size for size in range(1, side + 1) if side % size == 0 and side // size <= most)
+        for side in z.shape[2:]
+    ]
+    return F.avg_pool2d(z, windows)
+
+
 def live_batch_norms(model: nn.Module) -> list[_BatchNorm]:
     """Return the batch norms that, in the current mode, use each batch's own statistics."""
     return [layer for layer in model.modules() if isinstance(layer, _BatchNorm) and layer.training]
@@ -33,7 +42,7 @@ class Backbone(nn.Module):
         takes_dropout: whether ``resnet_dropout`` applies to its pooled features.
         autocast: whether to compute in bfloat16. The feature map is float32 either way.
         spatial_stages: whether every stage gives a map of positions, as a CNN's does.
-        map_size: the side to which a larger feature map is averaged down, if any.
+        map_size: the largest side of the feature map, if it is to be averaged down.
         frozen_stages: how many stages, from the first, do not train.
         skips_frozen: whether the input is :meth:`frozen_output`, computed earlier, and no image.
     """
@@ -87,8 +96,8 @@ class Backbone(nn.Module):
         for index, layers in enumerate(stages[start:stop], start):
             for layer in layers:
                 x = layer(x)
-            if index == len(stages) - 1 and self.map_size and x.shape[2] > self.map_size:
-                x = F.adaptive_avg_pool2d(x, self.map_size)
+            if index == len(stages) - 1 and self.map_size:
+                x = shrunk(x, self.map_size)
             if after is not None:
                 x = after(index, x)
         return x
@@ -102,7 +111,7 @@ class Backbone(nn.Module):
         """Stop training the stages up to and including ``last``, or ``all`` of them."""
         stages = self.stages()
         if last != "all" and last not in stages:
-            raise unknown("freeze_until stage", last, [*stages, "all"])
+            raise unknown("freeze_until stage", last, {**stages, "all": []})
         count = len(stages) if last == "all" else list(stages).index(last) + 1
         for layers in list(stages.values())[:count]:
             self._kept_in_eval += [layer.requires_grad_(False) for layer in layers]

@@ -41,19 +41,21 @@ def create(name: str, side: int, pretrained: bool, weights: str | None) -> tuple
     architecture = dinov2.ARCHITECTURES.get(name, name)
     config = timm.get_pretrained_cfg(architecture)
     options: Any = {"img_size": side} if config and config.fixed_input_size else {}
-    download = pretrained and not weights
-    try:
-        network = (
-            timm.create_model(architecture, num_classes=0, **options) if not download else None
-        )
-    except Exception as error:  # each architecture objects to a size in its own way
-        raise UserError(f"backbone {name} cannot take {side} px images: {error}") from error
+    if pretrained and not weights:
+        network = _downloaded(name, architecture, options)
+        return network, f"{name}, pretrained weights"
+    network = _blank(architecture, options)
     if weights:
         _load(network, name, Path(weights).expanduser())
         return network, f"{name.partition('.')[0]}, weights from {weights}"
-    if download:
-        network = _downloaded(name, architecture, options)
-    return network, f"{name}, {'pretrained' if pretrained else 'random initial'} weights"
+    return network, f"{name}, random initial weights"
+
+
+def _blank(architecture: str, options: dict[str, Any]) -> Any:
+    try:
+        return timm.create_model(architecture, num_classes=0, **options)
+    except Exception as error:  # each architecture objects to a size in its own way
+        raise UserError(f"{architecture} cannot take this image_size: {error}") from error
 
 
 def _full_name(name: str) -> str:
@@ -80,6 +82,7 @@ def _downloaded(name: str, architecture: str, options: dict[str, Any]) -> Any:
         network = timm.create_model(architecture, pretrained=from_timm, num_classes=0, **options)
         file = None if from_timm else dinov2.download(name)
     except Exception as error:  # the hub's client raises a different class for each failure
+        _blank(architecture, options)  # which raises if the fault was not the download's
         repository = f"timm/{name}" if from_timm else name
         raise UserError(
             f"cannot download the weights of {name} ({type(error).__name__}). Fetch "

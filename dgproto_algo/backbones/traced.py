@@ -1,6 +1,7 @@
 """Any other timm network. One trial image shows how its layers follow each other."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -38,7 +39,7 @@ class Traced(TimmBackbone):
         except Exception as error:  # each architecture objects to a size in its own way
             raise UserError(f"this backbone cannot take {side} px images: {error}") from error
         to_map = _to_map(network, output, class_token)
-        groups = _grouped(network, chain) if output.ndim == 4 else []
+        groups = _grouped(network, chain)
         if len(groups) < 2:
             groups = [[_Whole(network)]]
         if isinstance(to_map, Permute):  # such networks have channels last throughout
@@ -46,6 +47,8 @@ class Traced(TimmBackbone):
             groups[:-1] = [[*layers, to_map] for layers in groups[:-1]]
         groups[-1].append(to_map)
         self._stages = {f"layer{i}" if i else "stem": layers for i, layers in enumerate(groups)}
+        if len(groups) == 1:
+            self._stages = {"all": groups[0]}
         self.spatial_stages = len(groups) > 2
         self.widths = ()
         with torch.no_grad():
@@ -81,7 +84,10 @@ def _trace(network: Any, x: Tensor) -> tuple[Any, list[tuple[str, nn.Module]]]:
     x = torch.randn_like(x)
     output = network.forward_features(x)
     with contextlib.suppress(Exception), torch.no_grad():  # a layer may want more than one input
-        if torch.allclose(nn.Sequential(*chain)(x), output, rtol=1e-4, atol=0):
+        steps = list(itertools.accumulate(chain, lambda x, layer: layer(x), initial=x))
+        if all(isinstance(step, Tensor) and step.ndim == 4 for step in steps) and torch.allclose(
+            steps[-1], output, rtol=1e-4, atol=0
+        ):
             return output, [(names[layer], layer) for layer in chain]
     return output, []
 
@@ -111,7 +117,7 @@ def _to_map(network: Any, output: Any, class_token: bool) -> nn.Module:
         has_class = getattr(network, "cls_token", None) is not None
         prefix = getattr(network, "num_prefix_tokens", int(has_class))
         patches = output.shape[1] - prefix
-        if patches > 0 and math.isqrt(patches) ** 2 == patches:
+        if patches > 1 and math.isqrt(patches) ** 2 == patches:
             return TokenMap(prefix, class_token and has_class)
     raise UserError("this backbone gives neither a feature map nor a square of patch tokens")
 

@@ -13,6 +13,7 @@ from dgproto_algo.cleaning.opinions import FOLDS, dealt
 ANCHOR_SHARE = 0.1
 LEAST_ANCHORS = 10
 _RIDGE = 0.02  # keeps a nearly singular transition matrix from blowing the opinions up
+_SHARPNESS = 4  # the sum of the opinions' weights, until the labels say otherwise
 _ITERATIONS = 60
 
 
@@ -69,7 +70,8 @@ def log_posterior(
     start = F.normalize(counts, p=1, dim=1)
     opinions = [unmixed(vote, start) for vote in votes] + ([] if logits is None else [logits])
     stacked = torch.stack([_standardised(opinion) for opinion in opinions])
-    weights = counts.new_full((len(stacked),), 3 / len(stacked), requires_grad=True)
+    usual = _SHARPNESS / len(stacked)
+    weights = counts.new_full((len(stacked),), usual, requires_grad=True)
     bias = counts.new_zeros(len(counts), requires_grad=True)
     transition = start.log().requires_grad_()
     optimizer = torch.optim.LBFGS(
@@ -83,7 +85,7 @@ def log_posterior(
     def loss() -> Tensor:
         optimizer.zero_grad()
         prior = (counts * transition.log_softmax(dim=1)).sum()
-        prior = prior - (weights.square().sum() + bias.square().sum()) / 2
+        prior = prior - ((weights - usual).square().sum() + bias.square().sum()) / 2
         value = -(log_joint().logsumexp(dim=1).sum() + prior) / len(labels)
         value.backward()
         return value.detach()

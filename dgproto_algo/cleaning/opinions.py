@@ -14,12 +14,13 @@ WIDTH = 512  # wider features are cut to their leading principal components
 BLOCK = 20_000  # the most images among which neighbours are sought; keeps the time linear
 
 
-def embedded(features: Tensor, domains: Tensor) -> Tensor:
-    """Return unit vectors from which each domain's mean, most of its style, has been taken."""
+def embedded(features: Tensor) -> Tensor:
+    """Return centred unit vectors.
+
+    Centring each domain by itself would remove some style, but also the class that dominates it.
+    """
     x = F.normalize(features, dim=1)
-    for domain in domains.unique():
-        members = domains == domain
-        x[members] -= x[members].mean(dim=0)
+    x -= x.mean(dim=0)
     if x.shape[1] > WIDTH:
         x = x @ torch.linalg.eigh((x.T @ x).double()).eigenvectors[:, -WIDTH:].to(x.dtype)
     return F.normalize(x, dim=1)

@@ -1,5 +1,6 @@
 """Decide which labels to distrust, without giving up on any class or domain."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,7 @@ from dgproto_algo.errors import warn
 
 LEAST_AGREEMENT = 0.15  # below it, features and labels are too nearly unrelated to judge by
 LEAST_KEPT = 10  # images of each class
+LEAST_DOMAIN_SHARE = 0.2  # a domain fills its part of every batch, however few images it keeps
 MOST_FLAGGED = 2 / 3  # of a class; beyond that, the features do not recognise it
 SURE = 0.9
 
@@ -49,7 +51,7 @@ def judge(
     ``domains`` ``[N]`` numbers each image's domain. All lie on the CPU. The result depends on the
     arguments alone, and no global random state is used.
     """
-    x = embedded(features.detach().float(), domains)
+    x = embedded(features.detach().float())
     votes = [opinion(x, labels, num_classes) for opinion in (neighbour_votes, prototype_scores)]
     anchors = anchor_counts(together := votes[0] + votes[1], labels)
     logits = None if logits is None else logits.detach().float()
@@ -80,6 +82,8 @@ def spared(flagged: Tensor, fit: Tensor, labels: Tensor, domains: Tensor) -> Ten
         worst = members[fit[members].argsort(stable=True)[: max(most, 0)]]
         kept[worst] = flagged[worst]
     for domain in domains.unique():
-        if kept[domains == domain].all():
-            kept[domains == domain] = False
+        members = (domains == domain).nonzero()[:, 0]
+        best = members[fit[members].argsort(descending=True, stable=True)]
+        if (~kept[members]).sum() < (least := math.ceil(LEAST_DOMAIN_SHARE * len(members))):
+            kept[best[:least]] = False
     return kept

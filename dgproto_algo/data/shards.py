@@ -24,6 +24,7 @@ from dgproto_algo.progress import progress_bar
 
 Rows = NDArray[np.float32]
 
+_MARKER = "dgproto-cache"  # no folder without this file is ever deleted
 _LEAST_ROWS = 128
 _MOST_PIECES = 128  # each mapped piece holds a file open
 _DISK_SHARE = 0.8  # of the free space; runs need room too
@@ -94,9 +95,10 @@ def _write(file: Path, rows: Rows) -> None:
 
 def _make_room(folder: Path, needed: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    for other in folder.parent.iterdir():
+    (folder / _MARKER).touch()
+    for marker in list(folder.parent.glob(f"*/{_MARKER}")):
         with contextlib.suppress(OSError):
-            if time.time() - other.stat().st_mtime > KEPT_SECONDS:
-                shutil.rmtree(other)
+            if time.time() - marker.parent.stat().st_mtime > KEPT_SECONDS:
+                shutil.rmtree(marker.parent)
     if needed > _DISK_SHARE * (free := free_bytes(folder)):
         raise OSError(f"they need {bytes_text(needed)}, and {bytes_text(free)} are free")

@@ -76,7 +76,7 @@ _BACKBONE = [
     Hparam("class_token", True, FLAG,
            "Give the classifier a ViT's class token beside the mean of its patch tokens."),
     Hparam("map_size", None, optional(integer(1)),
-           "Average a larger feature map down to this side, which shrinks cached features."),
+           "Average the feature map down to at most this side, which shrinks cached features."),
     Hparam("precision", "default", one_of("default", "fp32", "tf32", "bf16"),
            "`default` is PyTorch's and DomainBed's: float32, with TF32 convolutions on recent "
            "GPUs. `fp32` allows no TF32, and `tf32` also in matrix products. `bf16` runs the "

@@ -118,6 +118,8 @@ def _mark_when_built(dataset_class: Any) -> None:
 def _mark(dataset: Any, root: Any, test_envs: list[int], hparams: Hparams) -> None:
     settings = check_overrides("", {key: hparams[key] for key in _KEYS if key in hparams}, _KEYS)
     check_matrix_fits(settings.get("noise_matrix"), dataset.num_classes)
+    if "noise_matrix" in settings:  # so that the run's records hold the numbers, not a file's name
+        hparams["noise_matrix"] = settings["noise_matrix"]
     noise = _Noise(dataset.num_classes, settings, root)
     names = dict(enumerate(dataset.ENVIRONMENTS or ()))
     dataset.datasets = domains = list(dataset)

@@ -112,6 +112,7 @@ def build_rows(picks: Picks, metrics: Sequence[str] = TEST_METRICS) -> list[Row]
         for (setting, name), chosen in picks.items()
         for metric in metrics
         if any(getattr(pick, metric) is not None for pick in chosen.values())
+        and (name, metric) != ("oracle", "val")  # which is on the held-out domain
     }
     for (setting, name, metric), row in rows.items():
         erm = next(filter(None, (rows.get((s, name, metric)) for s in _controls(setting))), None)

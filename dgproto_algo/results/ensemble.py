@@ -13,7 +13,7 @@ from dgproto_algo.results.runfiles import Record, RunFolder, read_json
 
 # Members with another trial seed or split would have trained on this one's test images.
 _SHARED_ARGS = ("dataset", "test_envs", "trial_seed", "holdout_fraction", "uda_holdout_fraction")
-_SHARED_HPARAMS = ("noise_type", "noise_rate", "noisy_val")
+_SHARED_HPARAMS = ("noise_type", "noise_rate", "noise_matrix", "noisy_val")
 _COPIED = ("fingerprint", "weights_digest", "classes", "domains", "sizes", "differences")
 _FIGURES = {"val": "val", "id": "id", "in": "ood"}
 
@@ -72,7 +72,7 @@ def _check_members(members: Sequence[RunFolder], summaries: list[Record]) -> Non
     def shared(summary: Record) -> Record:
         return (
             {name: summary["args"][name] for name in _SHARED_ARGS}
-            | {name: summary["hparams"][name] for name in _SHARED_HPARAMS}
+            | {name: summary["hparams"].get(name) for name in _SHARED_HPARAMS}
             | {"data": summary["fingerprint"]}
         )
 

@@ -48,6 +48,7 @@ class FinishedRun:
     every_step: bool
     selections: dict[str, Record] = field(default_factory=dict)
     differences: tuple[str, ...] = ()
+    seed: int | None = None
 
 
 @dataclass
@@ -77,8 +78,7 @@ def find_runs(input_dirs: Iterable[str | os.PathLike[str]]) -> Found:
             if not _MARKERS.isdisjoint(files):
                 _read_into(found, RunFolder(path))
     for file in saved:
-        known = set(map(_likeness, found.runs))  # the file may lie beside the runs it was made of
-        found.runs += [run for run in _read_figures(file) if _likeness(run) not in known]
+        _add_saved(found, _read_figures(file))
     if found.unfinished:
         warn(f"leaving out {len(found.unfinished)} unfinished runs: {some(found.unfinished, 3)}")
     return found
@@ -93,8 +93,18 @@ def _folders(root: Path, seen: set[str]) -> Iterator[tuple[str, list[str]]]:
         seen.add(real)
 
 
-def _likeness(run: FinishedRun) -> object:
-    return run.setting, run.trial, run.held_out, run.hparams_seed, repr(run.selections)
+def _add_saved(found: Found, saved: list[FinishedRun]) -> None:
+    """Count no run twice: a file of figures may lie beside the runs that it was made of."""
+
+    def identity(run: FinishedRun) -> object:
+        return run.setting, run.trial, run.held_out, run.hparams_seed, run.seed, *run.selections
+
+    known = {identity(run): run for run in found.runs}
+    for run in saved:
+        if (same := known.get(identity(run))) is None:
+            found.runs.append(run)
+        elif same.selections != run.selections:
+            warn(f"{run.path} has other figures than {same.path}; using the latter")
 
 
 def _read_figures(file: Path) -> list[FinishedRun]:
@@ -216,4 +226,5 @@ def _finished(
         in_acc=table[:, : len(domains)],
         out_acc=table[:, len(domains) :],
         every_step=True,
+        seed=args.get("seed"),
     )

@@ -151,7 +151,7 @@ def setting_of(run: Record, domains: tuple[str, ...], steps: int) -> tuple[Setti
     if run.get("weights_digest"):
         changed["weights"] = run["weights_digest"]
     if members:
-        changed["members"] = _members_text(members)
+        changed["members"] = _members_text(members, dataset)
 
     def is_method(name: str) -> bool:
         if name in HPARAMS:
@@ -192,10 +192,11 @@ def _schedule(args: Record, steps: int, ours: bool) -> dict[str, Any]:
     return {name: found[name] for name in usual if found.get(name, usual[name]) != usual[name]}
 
 
-def _members_text(members: list[Record]) -> int | str:
+def _members_text(members: list[Record], dataset: str) -> int | str:
     """Count an ensemble's members; mark a mixed ensemble so that it pools only with its like."""
-    kinds = [
-        (m["args"]["algorithm"], m["args"]["steps"], sorted(m["hparams"].items())) for m in members
+    kinds = [  # with the defaults of the keys that an older release's run lacks
+        (args["algorithm"], args["steps"], _declared(args["algorithm"], dataset, None) | hparams)
+        for args, hparams in ((m["args"], m["hparams"]) for m in members)
     ]
     if all(kind == kinds[0] for kind in kinds):
         return len(members)

@@ -13,6 +13,7 @@ from dgproto_algo.training.cleaner import training_images, verdict_of
 from dgproto_algo.training.evaluation import Evaluator
 from dgproto_algo.training.features import use_cached_features
 from dgproto_algo.training.run import Run
+from dgproto_algo.training.speed import set_precision
 from dgproto_algo.training.tensorfiles import load_tensors
 from dgproto_algo.training.trained import TrainedModel
 
@@ -32,6 +33,7 @@ def fresh_verdict(run: Run, model: TrainedModel) -> Verdict:
             "this backbone was trained on the wrong labels too, and hides those that it has "
             "memorised; a run with clean_labels, or with a frozen backbone, finds more"
         )
+    set_precision(run.hparams["precision"])
     images = Images(run.data, model.mean, model.std, next(model.parameters()).device)
     feed = Feed(images, run.splits, run.hparams, run.config.seed)
     use_cached_features(run, algorithm, feed)

@@ -30,7 +30,7 @@ def built(name, **hparams):
         ("regnetx_002", CNN),
         ("test_mambaout", CNN),  # channels last
         ("test_vit", ["stem", *(f"block{index}" for index in range(1, 7))]),
-        ("xcit_nano_12_p16_224", ["stem"]),
+        ("xcit_nano_12_p16_224", ["all"]),
     ],
 )
 def test_the_stages_compute_timms_features_and_freeze_one_by_one(name, stages):
@@ -93,6 +93,7 @@ def test_a_vits_file_serves_another_image_size(tmp_path):
     [
         ("test_vit", {"image_size": 40}, "multiple of 16"),
         ("test_vit", {"freeze_until": "layer9"}, "unknown freeze_until stage"),
+        ("pit_ti_distilled_224", {}, "neither a feature map nor"),
         ("vgg11", {"image_size": 16}, "cannot take 16 px"),
         ("facebook/dinov2-smal", {}, "did you mean 'facebook/dinov2-small'"),
     ],

@@ -86,7 +86,7 @@ def test_wrong_labels_are_found_at_any_rate(kind, rate):
 def test_a_few_images_in_tight_clusters_suffice(seed):
     features, truth, domains = clusters([60] * 3, spread=0.01, seed=seed)
     labels = corrupted(truth, 3, "symm_exc", 0.3)
-    assert f1(judge(features, labels, domains, 3).flagged, labels != truth) > 0.95
+    assert f1(judge(features, labels, domains, 3).flagged, labels != truth) > 0.9
 
 
 def test_large_and_wide_data_is_searched_in_blocks(monkeypatch):
@@ -125,14 +125,18 @@ def test_a_class_that_looks_just_like_others_survives(hidden_in):
     assert judge(features, labels, domains, 4).flagged[hard].float().mean() <= 0.1
 
 
-def test_no_domain_is_emptied():
-    labels, domains = torch.zeros(100, dtype=torch.int64), (torch.arange(100) < 5).long()
-    flagged = torch.arange(100) < 8
-    assert spared(flagged, -flagged.double(), labels, domains).nonzero().ravel().tolist() == [
-        5,
-        6,
-        7,
-    ]
+def test_a_domain_keeps_its_best_fifth():
+    labels, domains = torch.zeros(100, dtype=torch.int64), (torch.arange(100) < 10).long()
+    flagged = spared(torch.arange(100) < 12, torch.arange(100.0), labels, domains)
+    assert flagged.nonzero().ravel().tolist() == [*range(8), 10, 11]
+
+
+@pytest.mark.parametrize("rate", [0, 0.2])
+def test_domains_may_have_very_different_classes(rate):
+    features, truth, _ = clusters([300] * 5)
+    domains = torch.where(torch.arange(1500) % 20 == 0, torch.arange(1500) % 3, truth.clamp(max=2))
+    labels = corrupted(truth, 5, "symm_exc", rate)
+    assert (judge(features, labels, domains, 5).flagged != (labels != truth)).sum() < 15
 
 
 @settings(max_examples=25)

@@ -42,6 +42,7 @@ def test_cleaned_rows_are_paired_with_cleaned_erm_and_with_themselves_uncleaned(
 
 def test_validation_can_be_shown_without_any_test_figure(runs, capsys):
     rows = json.loads(printed(capsys, runs, "--metric", "val", "--format", "json"))
+    assert "oracle" not in printed(capsys, runs, "--metric", "val", "--selection", "iid", "oracle")
     assert {(row["metric"], round(row["mean"])) for row in rows} == {("val", 40), ("val", 60)}
 
 
@@ -51,6 +52,8 @@ def test_saved_figures_give_the_same_tables_and_hold_no_path(runs, tmp_path, cap
     assert str(tmp_path) not in file.read_text()
     assert printed(capsys, file) == expected
     assert printed(capsys, tmp_path) == expected  # which holds the runs and their figures
+    file.write_text(file.read_text().replace('"ood_acc":0.5', '"ood_acc":0.9'))
+    assert printed(capsys, tmp_path) == expected
 
 
 @pytest.mark.parametrize(

@@ -58,19 +58,24 @@ def test_pretrained_features_are_judged_before_the_first_step():
 
 @pytest.mark.parametrize("action", ["drop", "relabel"])
 @pytest.mark.parametrize("balanced", [False, True])
-def test_batches_hold_right_labels_after_a_round(action, balanced, options, tmp_path, monkeypatch):
-    right, original = [], Feed.sample
+def test_batches_follow_the_verdict(action, balanced, options, tmp_path, monkeypatch):
+    batches, original = [], Feed.sample
 
     def sample(self, random):
         drawn = original(self, random)
-        right.append(self.labels[drawn] == self.images.data.labels[drawn])
+        data = self.images.data
+        batches.append({(data.paths[i], data.classes[self.labels[i]]) for i in drawn})
         return drawn
 
     monkeypatch.setattr(Feed, "sample", sample)
-    hparams = CLEANING | {"clean_action": action, "class_balanced": balanced, "batch_size": 16}
-    rounds = train(tmp_path, hparams, **options)["cleaning"]["rounds"]
-    assert np.mean(right[:3]) < 0.8 and np.mean(right[3:]) > 0.9
-    assert (rounds[-1]["relabelled"] > 0) == (action == "relabel")
+    hparams = CLEANING | {"clean_action": action, "class_balanced": balanced, "batch_size": 32}
+    train(tmp_path, hparams, **options)
+    assert main(["suspects", str(tmp_path), "--max_images", "1"]) == 0
+    flagged = [row for row in read_csv(tmp_path / "suspects.csv") if row["flagged"] == "1"]
+    given, suggested = ({(r["path"], r[name]) for r in flagged} for name in ("label", "suggested"))
+    before, after = set.union(*batches[:3]), set.union(*batches[6:])
+    assert given & before and not given & after
+    assert bool(suggested & after) == (action == "relabel")
 
 
 def test_true_labels_the_rate_and_other_splits_play_no_part(

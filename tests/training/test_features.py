@@ -129,7 +129,9 @@ def test_jobs_divide_the_pieces_between_them(tmp_path):
 def test_only_lost_pieces_are_computed_again_and_stale_entries_go(tmp_path):
     for name in ("entry", "stale", "recent"):
         shards.shared_rows(tmp_path / name, (400, 2), rows_of)
-    os.utime(tmp_path / "stale", (time.time() - 30 * 86400,) * 2)
+    (tmp_path / "users").mkdir()
+    for name in ("stale", "users"):
+        os.utime(tmp_path / name, (time.time() - 30 * 86400,) * 2)
     (tmp_path / "entry" / "128.npy").unlink()
     os.truncate(tmp_path / "entry" / "384.npy", 150)
     asked = []
@@ -137,4 +139,4 @@ def test_only_lost_pieces_are_computed_again_and_stale_entries_go(tmp_path):
         tmp_path / "entry", (400, 2), lambda i: asked.append(i[0]) or rows_of(i)
     )
     assert asked == [128, 384] and np.array_equal(rows[np.arange(400)], rows_of(np.arange(400)))
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["entry", "recent"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["entry", "recent", "users"]

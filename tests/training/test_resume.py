@@ -174,7 +174,8 @@ def test_tensorboard_gets_each_checkpoint_once(options, tmp_path, monkeypatch):
 def test_a_run_from_before_a_key_existed_resumes_at_its_default(options, tmp_path, monkeypatch):
     train(tmp_path / "unbroken", **options)
     signal_at(monkeypatch, 5, signal.SIGTERM)
-    assert main(["train", *train_flags(folder := tmp_path / "run", **options)]) == 143
+    folder = tmp_path / "run"
+    assert main(["train", *train_flags(folder, **options)]) == 143
     settings = json.loads((folder / "run.json").read_text())
     for key in ("clean_labels", "clean_rounds", "noise_matrix", "map_size", "class_token"):
         del settings["hparams"][key]
