@@ -11,6 +11,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """Start with the longest file, so that the other process has work until the end."""
+    items.sort(key=lambda item: item.path.name != "test_launch.py")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

@@ -5,6 +5,7 @@ channel. Scaling the weight at every call is far cheaper than normalising the ac
 autograd still reaches the weight, the scale and the shift. The state dict does not change.
 """
 
+import itertools
 from collections.abc import Iterator
 
 import torch
@@ -36,16 +37,33 @@ class FoldedConv2d(nn.Conv2d):
         return tiny and plain and x.is_cpu and not isinstance(self.padding, str)
 
     def _as_product(self, x: Tensor) -> Tensor:
-        """Return the convolution, without its bias, as ``[N, H, W, D]``."""
-        rows, columns = map(int, self.padding)
-        x = F.pad(x.permute(0, 2, 3, 1), (0, 0, columns, columns, rows, rows))
-        # Unfolding the positions' numbers, not x itself, spares a slow backward pass.
-        windows = torch.arange(x.shape[1] * x.shape[2]).view(x.shape[1:3])
-        for axis in (0, 1):
-            windows = windows.unfold(axis, self.kernel_size[axis], self.stride[axis])
-        patches = x.flatten(1, 2).index_select(1, windows.flatten())
-        patches = patches.view(len(x), *windows.shape[:2], self.weight[0].numel())
-        return F.linear(patches, self.weight.permute(0, 2, 3, 1).flatten(1))
+        """Return the convolution, without its bias, as ``[N, H, W, D]``.
+
+        Each tap of the kernel is one matrix product, over the positions where it meets the map.
+        """
+        (height, rows), (width, columns) = (
+            _reaches(x.shape[2 + i], self.kernel_size[i], self.stride[i], int(self.padding[i]))
+            for i in (0, 1)
+        )
+        x = x.permute(0, 2, 3, 1)
+        total = x.new_zeros(x.shape[0], height, width, self.out_channels)
+        taps = self.weight.permute(0, 2, 3, 1).flatten(1, 2).unbind(1)
+        for (row, column), tap in zip(itertools.product(rows, columns), taps, strict=True):
+            if row and column:
+                total[:, row[1], column[1]] += F.linear(x[:, row[0], column[0]].contiguous(), tap)
+        return total
+
+
+def _reaches(
+    size: int, kernel: int, stride: int, padding: int
+) -> tuple[int, list[tuple[slice, slice] | None]]:
+    """Along one axis, return the output's size, and the inputs and outputs that each tap joins."""
+    count, spans = (size + 2 * padding - kernel) // stride + 1, []
+    for offset in range(-padding, kernel - padding):
+        first, last = max(-(offset // stride), 0), min((size - 1 - offset) // stride, count - 1)
+        inputs = slice(first * stride + offset, last * stride + offset + 1, stride)
+        spans.append((inputs, slice(first, last + 1)) if first <= last else None)
+    return count, spans
 
 
 class FoldedBatchNorm2d(nn.BatchNorm2d):

@@ -4,17 +4,19 @@ import pytest
 import safetensors.torch
 import timm
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
 from dgproto_algo import UserError, default_hparams
 from dgproto_algo.backbones import build_backbone, live_batch_norms
-from dgproto_algo.backbones.folding import FoldedBatchNorm2d
+from dgproto_algo.backbones.folding import FoldedBatchNorm2d, fold_batch_norms
 
 
 def build(name, channels=3, **hparams):
-    given = {"backbone": name, "pretrained": False} | hparams
-    return build_backbone(channels, default_hparams("ERM", "PACS") | given)
+    hparams = {"backbone": name, "pretrained": False} | hparams
+    return build_backbone(channels, default_hparams("ERM", "PACS") | hparams)
 
 
 @pytest.mark.parametrize("name", ["resnet18", "resnet26", "resnet10t", "seresnext26d_32x4d"])
@@ -36,6 +38,14 @@ def test_the_folded_network_matches_the_plain_one(name):
     theirs.square().mean().backward()
     assert_close([p.grad for p in folded.parameters()], [p.grad for p in plain.parameters()])
     assert_close(folded.network.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+@given(*[st.integers(1, 8)] * 2, st.sampled_from([1, 3, 7]), st.integers(1, 2))
+def test_tiny_maps_are_convolved_as_pytorch_does(height, width, kernel, stride):
+    plain = nn.Sequential(nn.Conv2d(2, 3, kernel, stride, kernel // 2), nn.BatchNorm2d(3)).eval()
+    fold_batch_norms(folded := copy.deepcopy(plain))
+    x = torch.randn(2, 2, height, width, generator=torch.Generator().manual_seed(0))
+    assert_close(folded(x), plain(x))
 
 
 def test_statistics_move_only_when_not_frozen():
