@@ -24,6 +24,7 @@ lint: .venv/.installed-dev
 
 docs: .venv/.installed
 	$(BIN)/python -m dgproto_algo.hparams.reference > docs/hparams.md
+	$(BIN)/python -m benchmarks.results_page
 
 .venv/.installed: setup.cfg pyproject.toml
 	$(PYTHON) -m venv .venv
