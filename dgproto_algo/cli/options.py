@@ -6,10 +6,10 @@ import argparse
 def add_cache_arguments(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--cache_dir",
-        help="where decoded images are kept (default: $DGPROTO_CACHE_DIR or ~/.cache/dgproto)",
+        help="for decoded images and features (default: $DGPROTO_CACHE_DIR or ~/.cache/dgproto)",
     )
     parser.add_argument(
-        "--no_cache", action="store_true", help="decode images on the fly; slower, needs no disk"
+        "--no_cache", action="store_true", help="cache no image or feature; slower, needs no disk"
     )
 
 
