@@ -1,7 +1,6 @@
 """Rank a run's training labels by the chance that they are wrong: a CSV and a contact sheet."""
 
 import argparse
-import io
 import textwrap
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,6 @@ from dgproto_algo.cli.options import add_device_argument
 from dgproto_algo.errors import UserError
 from dgproto_algo.hparams.spec import integer
 from dgproto_algo.results.runfiles import Record, RunFolder, read_json
-from dgproto_algo.results.text import write_csv
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,10 +47,7 @@ def run(args: argparse.Namespace) -> None:
             print(f"Judging by the {model.selection} model")
             verdict = suspects.fresh_verdict(reopened, model)
         rows = dict(suspects.ranked(reopened, verdict))
-        write_csv(
-            text := io.StringIO(), suspects.COLUMNS, (list(r.values()) for r in rows.values())
-        )
-        output.write_text(output.suspects, _printable(text.getvalue()))
+        output.write_csv(output.suspects, suspects.COLUMNS, ([*r.values()] for r in rows.values()))
         _draw(output, reopened.data.pixels, dict(list(rows.items())[: args.max_images]))
     print(f"Flagged {int(verdict.flagged.sum())} of {len(rows)} training labels")
     if found := suspects.detection(reopened, verdict):

@@ -128,11 +128,16 @@ class RunFolder:
             raise WriteError(f"cannot write {target}: {error.strerror}") from error
 
     def write_noise(self, rows: Iterable[Sequence[object]]) -> None:
+        self.write_csv(self.noise, NOISE_COLUMNS, rows)
+
+    def write_csv(
+        self, target: Path, columns: Sequence[str], rows: Iterable[Sequence[object]]
+    ) -> None:
         with (
-            self.replacing(self.noise) as partial,
+            self.replacing(target) as partial,
             partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
         ):
-            write_csv(file, NOISE_COLUMNS, rows)
+            write_csv(file, columns, rows)
 
     def mark_done(self) -> None:
         self.write_text(self.done, "done")
