@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dgproto_algo.data import augment
 from dgproto_algo.data.dataset import DomainData, Indices
+from dgproto_algo.data.sampling import Pool
 from dgproto_algo.data.splits import Splits
 
 _COPY_CHUNK = 256
@@ -96,28 +97,22 @@ class Feed:
         self.batch_size: int = hparams["batch_size"]
         self.augmented = hparams["data_augmentation"] and images.data.from_files
         self.target_pools = [splits.parts[key] for key in splits.of_held_out("uda")]
-        self.whole_pools = [splits.parts[key] for key in splits.of_sources("in")]
-        self.class_balanced: bool = hparams["class_balanced"]
+        self.labels = splits.labels
+        self.pools = [
+            Pool(splits.parts[key], self.labels, hparams["class_balanced"])
+            for key in splits.of_sources("in")
+        ]
         self.revision = 0
-        self.train_on(splits.labels, dropped=np.empty(0, np.int64))
 
     def train_on(self, labels: Indices, dropped: Indices) -> None:
         """From now on give images these labels, and never draw the ``dropped`` ones."""
         self.labels = labels
-        self.pools = [pool[~np.isin(pool, dropped)] for pool in self.whole_pools]
-        self.cumulative_chances = [
-            _balanced(labels[pool]) if self.class_balanced else None for pool in self.pools
-        ]
+        for pool in self.pools:
+            pool.train_on(labels, dropped)
         self.revision += 1
 
     def sample(self, random: np.random.Generator) -> Indices:
-        chosen = []
-        for pool, chances in zip(self.pools, self.cumulative_chances, strict=True):
-            if chances is None:
-                chosen.append(pool[random.integers(len(pool), size=self.batch_size)])
-            else:
-                chosen.append(pool[chances.searchsorted(random.random(self.batch_size), "right")])
-        return np.concatenate(chosen)
+        return np.concatenate([pool.draw(random, self.batch_size) for pool in self.pools])
 
     def gather(self, step: int) -> list[Tensor]:
         """Do the host's share of a step: draw its labels, its images and any augmentation."""
@@ -150,9 +145,3 @@ class Feed:
         """Return a batch from each held-out domain's adaptation split."""
         random = np.random.default_rng([self.seed, step, 1])
         return [self.images[random.choice(pool, self.batch_size)] for pool in self.target_pools]
-
-
-def _balanced(labels: Indices) -> NDArray[np.float64]:
-    """Return the cumulative chances under which each class present is drawn equally often."""
-    cumulative = np.cumsum(1 / np.bincount(labels)[labels])
-    return cumulative / cumulative[-1]

@@ -142,10 +142,11 @@ class Trainer:
         self.best.offer(val_acc, step, self.algorithm)
         if self.swad is not None:
             self.swad.at_checkpoint(step, val_loss)
+        smallest = min(len(pool.images) for pool in self.feed.pools)
         on_gpu = self.device.type == "cuda"
         row |= {
             "step": step,
-            "epoch": step * self.feed.batch_size / min(map(len, self.feed.whole_pools)),
+            "epoch": step * self.feed.batch_size / smallest,
             "val_acc": val_acc,
             "val_loss": val_loss,
             "step_time": self._stepping_seconds / (step - self._last_checkpoint),

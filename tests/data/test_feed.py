@@ -33,8 +33,10 @@ def test_a_batch_follows_from_the_seed_and_the_step(folders):
 def test_only_the_sources_training_images_are_sampled_even_if_too_few(folders):
     sampler = feed(folders, batch_size=2000)
     first, second = sampler.sample(np.random.default_rng(0)).reshape(2, 2000)
-    assert set(first) == set(sampler.pools[0]) <= set(range(30, 60)) and len(set(first)) == 24
-    assert set(second) == set(sampler.pools[1]) <= set(range(60, 90))
+    assert (
+        set(first) == set(sampler.pools[0].images) <= set(range(30, 60)) and len(set(first)) == 24
+    )
+    assert set(second) == set(sampler.pools[1].images) <= set(range(60, 90))
 
 
 def test_class_balanced_evens_out_the_classes(folders):
@@ -43,6 +45,14 @@ def test_class_balanced_evens_out_the_classes(folders):
     sampler = feed(folders, batch_size=6000, class_balanced=True)
     labels = sampler.labels[sampler.sample(np.random.default_rng(0))[:6000]]
     assert np.bincount(labels) / 6000 == pytest.approx([1 / 3] * 3, abs=0.02)
+
+
+def test_dropping_an_image_leaves_the_others_and_their_augmentation_in_place(folders):
+    plain, cleaned = feed(folders), feed(folders)
+    drawn = plain.sample(np.random.default_rng([0, 7]))
+    cleaned.train_on(cleaned.labels, dropped=drawn[:1])
+    before, after = (torch.cat([x for x, _ in each.minibatches(7)]) for each in (plain, cleaned))
+    assert (before != after).flatten(1).any(dim=1).tolist() == (drawn == drawn[0]).tolist()
 
 
 def check_against_torchvision(data_dir, cache, stride):
