@@ -82,6 +82,14 @@ def test_noise_reaches_only_the_training_part_of_the_sources(domainbed):
         assert wrong == [0, pytest.approx(144, abs=5) if env else 0]
 
 
+def test_a_matrix_file_is_recorded_as_its_numbers(domainbed, tmp_path):
+    (tmp_path / "swap.csv").write_text("0,1\n1,0\n")
+    hparams = {"noise_matrix": str(tmp_path / "swap.csv")}
+    source = domainbed.datasets.Debug28(None, [0], hparams)[1]
+    assert hparams["noise_matrix"] == [[0, 1], [1, 0]]
+    assert len(domainbed.lib.misc.split_dataset(source, 3, 0)[1].changed) == 13
+
+
 def test_noise_reaches_a_users_own_dataset(domainbed):
     class Inherited(domainbed.datasets.Debug):
         INPUT_SHAPE = (3, 28, 28)

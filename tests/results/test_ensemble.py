@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -55,3 +56,30 @@ def test_the_ensemble_sums_the_averaged_models_logits(runs, tmp_path):
 def test_unsound_ensembles_are_refused(runs, names, output, cause, capsys):
     assert ensemble(runs, names, runs / output) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_members_must_share_their_transition_matrix(tmp_path, capsys):
+    for shift in (1, 2):
+        matrix = 0.75 * torch.eye(10) + 0.25 * torch.eye(10).roll(shift, dims=1)
+        noise = {"noise_matrix": matrix.tolist()}
+        train(tmp_path / str(shift), noise | EOA, seed=shift, steps=3)
+    assert ensemble(tmp_path, "12", tmp_path / "new") == 2
+    assert "differ in noise_matrix;" in capsys.readouterr().err
+
+
+def test_a_member_that_lacks_newer_keys_neither_is_refused_nor_counts_as_another_recipe(
+    runs, tmp_path, capsys
+):
+    for name in "01":
+        shutil.copytree(runs / name, tmp_path / name)
+    summary = json.loads((tmp_path / "1" / "summary.json").read_text())
+    for key in ("noise_matrix", "clean_labels", "clean_rounds", "clean_action", "class_token"):
+        summary["hparams"].pop(key, None)
+    (tmp_path / "1" / "summary.json").write_text(json.dumps(summary))
+    tables = []
+    for root, output in ((runs, tmp_path / "alike"), (tmp_path, tmp_path / "mixed")):
+        assert ensemble(root, "01", output) == 0
+        capsys.readouterr()
+        assert main(["collect", "--input_dir", str(output)]) == 0
+        tables.append(capsys.readouterr().out)
+    assert tables[0] == tables[1]

@@ -6,12 +6,13 @@ import signal
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from dgproto_algo.catalog import ALGORITHMS
 from dgproto_algo.cli.main import main
 from dgproto_algo.data.feed import Feed
-from dgproto_algo.training import cleaner, run
+from dgproto_algo.training import cleaner, run, speed
 from tests.support import NOISE, contents, read_csv, train, train_flags, write_folders
 from tests.training.test_resume import assert_same_run, signal_at
 
@@ -146,6 +147,13 @@ def test_suspects_finds_misfiled_images_of_a_plain_run_whose_data_moved(tmp_path
     assert flagged == [row for row in rows if "$" in row["path"]] != []
     assert {(row["label"], row["suggested"]) for row in flagged} == {("dog", "cat")}
     assert "injected" not in capsys.readouterr().out
+
+
+def test_a_saved_model_judges_in_its_runs_precision(cleaned, tmp_path):
+    speed.set_precision("tf32")
+    words = ["--selection", "iid", "--output_dir", str(tmp_path), "--max_images", "1"]
+    assert main(["suspects", str(cleaned[0]), *words]) == 0
+    assert not torch.backends.cuda.matmul.allow_tf32
 
 
 def test_suspects_refuses_what_is_no_finished_run(tmp_path, capsys):
