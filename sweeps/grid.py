@@ -12,7 +12,7 @@ from typing import Any
 from dgproto_algo.errors import UserError, unknown
 from dgproto_algo.hparams import Hparams
 from dgproto_algo.hparams.spec import FLAG, TEXT, integer
-from dgproto_algo.results.text import read_text
+from dgproto_algo.textfiles import read_text
 
 FORMAT = 1
 SHIPPED = Path(__file__).parent

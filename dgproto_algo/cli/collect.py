@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from dgproto_algo.errors import UserError
+from dgproto_algo.results import figures
 
 _SUFFIXES = {
     "text": ".txt",
@@ -13,7 +14,7 @@ _SUFFIXES = {
     "latex": ".tex",
     "markdown": ".md",
     "html": ".html",
-    "runs": ".runs.jsonl",
+    "runs": figures.SUFFIX,
 }
 
 

@@ -183,3 +183,4 @@ GROUPS = {
 }
 
 HPARAMS = {hparam.name: hparam for group in GROUPS.values() for hparam in group}
+NOISE_KEYS = [name for name, hparam in HPARAMS.items() if hparam.scope == Scope.NOISE]

@@ -7,6 +7,7 @@ from typing import Any
 
 from dgproto_algo.errors import UserError
 from dgproto_algo.hparams.spec import Rule
+from dgproto_algo.textfiles import read_text
 
 
 def _rows(value: Any) -> list[list[float]]:
@@ -23,8 +24,7 @@ def _rows(value: Any) -> list[list[float]]:
 
 def _read(path: Path) -> Any:
     try:
-        content = path.read_bytes()
-        text = content.decode(json.detect_encoding(content)).strip()
+        text = read_text(path).strip()
         if text.startswith("["):
             return json.loads(text)
         lines = [line for line in map(str.strip, text.splitlines()) if line and line[0] != "#"]

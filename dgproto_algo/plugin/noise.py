@@ -16,13 +16,12 @@ from typing import Any
 
 from dgproto_algo.data.splits import check_matrix_fits, noise_seed
 from dgproto_algo.errors import UserError
-from dgproto_algo.hparams import HPARAMS, Hparams, Scope
+from dgproto_algo.hparams import Hparams
+from dgproto_algo.hparams.declarations import NOISE_KEYS
 from dgproto_algo.hparams.resolve import asks_for_noise, check_overrides
 from dgproto_algo.plugin import script
 from dgproto_algo.results.runfiles import RunFolder
 from noise_protocols import NoisyDataset, labels_of
-
-_KEYS = [name for name, hparam in HPARAMS.items() if hparam.scope == Scope.NOISE]
 
 
 @dataclass
@@ -116,7 +115,8 @@ def _mark_when_built(dataset_class: Any) -> None:
 
 
 def _mark(dataset: Any, root: Any, test_envs: list[int], hparams: Hparams) -> None:
-    settings = check_overrides("", {key: hparams[key] for key in _KEYS if key in hparams}, _KEYS)
+    given = {key: hparams[key] for key in NOISE_KEYS if key in hparams}
+    settings = check_overrides("", given, NOISE_KEYS)
     check_matrix_fits(settings.get("noise_matrix"), dataset.num_classes)
     if "noise_matrix" in settings:  # so that the run's records hold the numbers, not a file's name
         hparams["noise_matrix"] = settings["noise_matrix"]

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from dgproto_algo.errors import DgprotoError, UserError
-from dgproto_algo.results.text import read_text, write_csv
+from dgproto_algo.results.text import write_csv
+from dgproto_algo.textfiles import read_text
 
 FORMAT = 1
 NOISE_COLUMNS = ("domain", "index", "path", "label", "noisy_label")

@@ -9,6 +9,7 @@ from typing import Any
 
 from dgproto_algo.catalog import ALGORITHMS, DATASETS
 from dgproto_algo.hparams import HPARAMS, Hparams, Scope, parse_overrides, seed_hash
+from dgproto_algo.hparams.declarations import NOISE_KEYS
 from dgproto_algo.hparams.resolve import (
     asks_for_noise,
     declared_values,
@@ -24,8 +25,7 @@ ABLATED = {"lambda_collab": "collab", "lambda_margin": "margin", "lambda_align":
 AVERAGING = ("eoa", "eoa_start", "members", "n_converge", "n_tolerance", "tolerance_ratio")
 CLEANING = ("clean_labels", "clean_rounds", "clean_action")
 # Said elsewhere, or of no effect on any figure.
-_NOISE_KEYS = [name for name, hparam in HPARAMS.items() if hparam.scope == Scope.NOISE]
-_NOT_COMPARED = (*_NOISE_KEYS, "swad", "resnet18", "resnet50_augmix")
+_NOT_COMPARED = (*NOISE_KEYS, "swad", "resnet18", "resnet50_augmix")
 _ARG_DEFAULTS = {
     "holdout_fraction": 0.2,
     "uda_holdout_fraction": 0,

@@ -1,19 +1,11 @@
-"""Text files, plain tables, and CSV in which users' text stays text."""
+"""Plain tables, and CSV in which users' text stays text."""
 
 import csv
-import json
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import TextIO
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
-
-
-def read_text(path: Path) -> str:
-    """Read a file in any Unicode encoding, with any line endings."""
-    with path.open("rb") as file:
-        return path.read_text(json.detect_encoding(file.read(4)))
 
 
 def csv_cell(value: object) -> object:
