@@ -27,7 +27,8 @@ def _read(path: Path) -> Any:
         text = read_text(path).strip()
         if text.startswith("["):
             return json.loads(text)
-        lines = [line for line in map(str.strip, text.splitlines()) if line and line[0] != "#"]
+        trimmed = (line.strip(",; \t") for line in text.splitlines())  # as spreadsheets pad them
+        lines = [line for line in trimmed if line and line[0] != "#"]
         return [
             [float(cell.strip('"')) for cell in re.split(r"\s*[,;]\s*|\s+", line)] for line in lines
         ]

@@ -14,6 +14,10 @@ _PLACES = ("data_dir", "output_dir", "cache_dir")
 _KEPT = ("fingerprint", "weights_digest", "domains", "differences", "cleaning", "seconds", "device")
 
 
+def has_suffix(name: str) -> bool:
+    return name.lower().endswith(SUFFIX)
+
+
 def portable(folder: RunFolder) -> Record:
     """Return what tables need of a run's summary, with no path in it."""
     summary = read_json(folder.summary)

@@ -68,13 +68,13 @@ def find_runs(input_dirs: Iterable[str | os.PathLike[str]]) -> Found:
     saved: list[Path] = []
     for input_dir in input_dirs:
         root = Path(input_dir).expanduser()
-        if root.name.endswith(figures.SUFFIX) and not root.is_dir():
+        if figures.has_suffix(root.name) and not root.is_dir():
             saved.append(root)
             continue
         if not root.is_dir():
             raise UserError(f"--input_dir {root} is not a folder")
         for path, files in _folders(root, seen):
-            saved += [Path(path, name) for name in sorted(files) if name.endswith(figures.SUFFIX)]
+            saved += [Path(path, name) for name in sorted(files) if figures.has_suffix(name)]
             if not _MARKERS.isdisjoint(files):
                 _read_into(found, RunFolder(path))
     for file in saved:

@@ -47,7 +47,7 @@ def test_validation_can_be_shown_without_any_test_figure(runs, capsys):
 
 
 def test_saved_figures_give_the_same_tables_and_hold_no_path(runs, tmp_path, capsys):
-    expected, file = printed(capsys, runs), tmp_path / "mine.runs.jsonl"
+    expected, file = printed(capsys, runs), tmp_path / "mine.runs.JSONL"
     printed(capsys, runs, "--output", file)
     assert str(tmp_path) not in file.read_text()
     assert printed(capsys, file) == expected
