@@ -10,6 +10,7 @@ MARKER = "<!-- `make docs` writes the rest of this page. -->\n"
 SECTIONS = {
     "Frozen DINOv2-small": "pacs_dinov2.runs.jsonl --selection swad",
     "ResNet-18": "pacs_resnet18.runs.jsonl --selection eoa",
+    "The open choices": "pacs_choices.runs.jsonl --selection eoa --metric val",
 }
 
 

@@ -59,7 +59,7 @@ def _select_among(runs: list[FinishedRun], setting: Setting, pairs: Pairs, picks
     for (trial, held_out), candidates in slots.items():
         own = setting
         if len(held_out) != 1:  # other numbers of held-out domains get rows of their own
-            own = replace(setting, recipe=(*setting.recipe, ("held_out", len(held_out))))
+            own = replace(setting, recipe=(*setting.recipe, ("domains_held_out", len(held_out))))
         groups = _repeats(candidates)
         for name in SELECTIONS:
             if pick := _best(groups, partial(_pick, name, pairs=pairs)):

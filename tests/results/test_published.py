@@ -14,7 +14,7 @@ def test_the_results_page_is_what_the_collector_makes_of_them():
     assert results_page.PAGE.read_text("utf-8") == results_page.page(), "run `make docs`"
 
 
-@pytest.mark.parametrize("grid", ["pacs_dinov2", "pacs_resnet18"])
+@pytest.mark.parametrize("grid", ["pacs_dinov2", "pacs_resnet18", "pacs_choices"])
 def test_they_are_the_runs_of_the_shipped_grids(grid):
     lines, _ = read_lines(ROOT / "results" / f"{grid}.runs.jsonl")
     planned = make_plan(load_grid(grid), RunConfig(), {}).jobs
