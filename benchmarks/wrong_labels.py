@@ -27,6 +27,7 @@ NOISES = (("symm_exc", 0.4), ("symm_exc", 0.1), ("pair", 0.4), ("symm_exc", 0.0)
 # cleanlab's default first. Each is reported, so that its best can be read off.
 FILTERS = ("prune_by_noise_rate", "confident_learning", "predicted_neq_given")
 STRENGTHS = (0.1, 1, 10)
+ITERATIONS = 1000  # scikit-learn's default stops some fits short, which would be unfair to cleanlab
 
 
 def pooled_features(data_dir: str) -> tuple[Run, Any]:
@@ -44,10 +45,8 @@ def pooled_features(data_dir: str) -> tuple[Run, Any]:
 def cleanlab_flags(features: Any, labels: Any) -> dict[str, Any]:
     """Give cleanlab five-fold logistic regression, at the strength that predicts best."""
     features = normalize(features)
-    candidates = [
-        cross_val_predict(LogisticRegression(C=c), features, labels, method="predict_proba")
-        for c in STRENGTHS
-    ]
+    models = [LogisticRegression(C=c, max_iter=ITERATIONS) for c in STRENGTHS]
+    candidates = [cross_val_predict(m, features, labels, method="predict_proba") for m in models]
     chances = min(candidates, key=lambda chances: log_loss(labels, chances))
     return {
         f"cleanlab, `{name}`": find_label_issues(labels, chances, filter_by=name, n_jobs=1)
