@@ -28,6 +28,10 @@ def build_backbone(channels: int, hparams: Hparams, side: int | None = None) -> 
     return backbone.to(memory_format=torch.channels_last)
 
 
+def starts_pretrained(hparams: Hparams) -> bool:
+    return hparams["pretrained"] and hparams["backbone"] not in LAYOUTS
+
+
 def _from_timm(channels: int, side: int, hparams: Hparams) -> Backbone:
     import timm.models  # takes seconds
 

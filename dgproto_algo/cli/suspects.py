@@ -31,21 +31,26 @@ def run(args: argparse.Namespace) -> None:
     if "members" in summary:
         raise UserError(f"{folder.path} is an ensemble's score; name one of its members")
 
+    from dgproto_algo.backbones import starts_pretrained
     from dgproto_algo.training import suspects
     from dgproto_algo.training.loading import load_model
     from dgproto_algo.training.run import Run, choose_device
 
-    stored = "cleaning" in summary and not args.selection
-    model = None if stored else load_model(args.run, args.selection).to(choose_device(args.device))
+    device, model = choose_device(args.device), None
+    if args.selection or not ("cleaning" in summary or starts_pretrained(summary["hparams"])):
+        model = load_model(args.run, args.selection).to(device)
     reopened = Run.reopen(folder, summary, args.data_dir, args.cache_dir)
     output = RunFolder(args.output_dir or args.run)
     with output.locked():
-        if model is None:
+        if model is not None:
+            print(f"Judging by the {model.selection} model's features")
+            verdict = suspects.saved_model_verdict(reopened, model)
+        elif "cleaning" in summary:
             print(f"Using the run's cleaning at step {summary['cleaning']['rounds'][-1]['step']}")
             verdict = suspects.stored_verdict(reopened)
         else:
-            print(f"Judging by the {model.selection} model")
-            verdict = suspects.fresh_verdict(reopened, model)
+            print(f"Judging by {summary['backbone']}, as before training")
+            verdict = suspects.pretrained_verdict(reopened, summary, device)
         rows = dict(suspects.ranked(reopened, verdict))
         output.write_csv(output.suspects, suspects.COLUMNS, ([*r.values()] for r in rows.values()))
         _draw(output, reopened.data.pixels, dict(list(rows.items())[: args.max_images]))

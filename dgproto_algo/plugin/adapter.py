@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from dgproto_algo.algorithm import Minibatches, Terms
-from dgproto_algo.backbones import Backbone, build_backbone, pool
-from dgproto_algo.backbones.small_cnn import LAYOUTS
+from dgproto_algo.backbones import Backbone, build_backbone, pool, starts_pretrained
 from dgproto_algo.errors import UserError
 from dgproto_algo.hparams import Hparams
 
@@ -36,7 +35,7 @@ def adapted(theirs: Any) -> type:
 
     def featurizer(input_shape: Sequence[int], hparams: Hparams) -> Featurizer:
         channels, side = input_shape[0], input_shape[-1]
-        if hparams["backbone"] in LAYOUTS or not hparams["pretrained"]:
+        if not starts_pretrained(hparams):
             return Featurizer(build_backbone(channels, hparams, side), hparams)
         if channels not in loaded:
             loaded[channels] = build_backbone(channels, hparams, side)

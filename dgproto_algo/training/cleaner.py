@@ -1,13 +1,14 @@
 """Clean the training labels a few times during a run."""
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
 import torch
 
 from dgproto_algo.algorithm import check_finite
-from dgproto_algo.backbones.small_cnn import LAYOUTS
+from dgproto_algo.backbones import starts_pretrained
 from dgproto_algo.cleaning import Verdict, judge
 from dgproto_algo.data.dataset import Indices
 from dgproto_algo.data.feed import Feed
@@ -18,11 +19,15 @@ from dgproto_algo.training.evaluation import Evaluator
 from dgproto_algo.training.weights import StepSum, trainable, wearing
 
 
-def round_steps(hparams: Hparams, steps: int) -> list[int]:
-    """Return the steps before which to clean, evenly spaced. Random features must first learn."""
-    rounds = hparams["clean_rounds"]
-    skipped = int(hparams["backbone"] in LAYOUTS or not hparams["pretrained"])
-    return sorted({(index + skipped) * steps // (rounds + skipped) for index in range(rounds)})
+def round_steps(hparams: Hparams, steps: int, splits: Splits) -> list[int]:
+    """Return the steps before which to clean, evenly spaced from the first.
+
+    Random features must learn first, but for an epoch at most: then they start to memorise.
+    """
+    rounds, batch = hparams["clean_rounds"], hparams["batch_size"] * len(splits.sources)
+    epoch = math.ceil(len(training_images(splits)) / batch)
+    first = 0 if starts_pretrained(hparams) else min(epoch, steps // (rounds + 1))
+    return sorted({first + index * (steps - first) // rounds for index in range(rounds)})
 
 
 def training_images(splits: Splits) -> Indices:
@@ -30,7 +35,7 @@ def training_images(splits: Splits) -> Indices:
     return np.concatenate([splits.parts[part] for part in splits.of_sources("in")])
 
 
-def verdict_of(model: Any, evaluator: Evaluator, trained: bool = True) -> Verdict:
+def verdict_of(model: Any, evaluator: Evaluator, use_logits: bool = False) -> Verdict:
     """Judge the source domains' training labels, as the run sees them, by this model."""
     splits = evaluator.splits
     parts = splits.of_sources("in")
@@ -38,7 +43,7 @@ def verdict_of(model: Any, evaluator: Evaluator, trained: bool = True) -> Verdic
     check_finite({"the model that judges the labels": (features.mean() + logits.mean()).item()})
     labels = torch.from_numpy(splits.labels[training_images(splits)])
     domains = torch.cat([torch.full((len(splits.parts[part]),), part[0]) for part in parts])
-    return judge(features, labels, domains, logits.shape[1], logits if trained else None)
+    return judge(features, labels, domains, logits.shape[1], logits if use_logits else None)
 
 
 class Cleaner:
@@ -53,7 +58,7 @@ class Cleaner:
         self, model: Any, feed: Feed, splits: Splits, hparams: Hparams, steps: int
     ) -> None:
         self.model, self.feed, self.splits = model, feed, splits
-        self.steps = round_steps(hparams, steps)
+        self.steps = round_steps(hparams, steps, splits)
         self.relabels = hparams["clean_action"] == "relabel"
         self.sum = StepSum(trainable(model))
         self.rounds: list[Record] = []
@@ -65,7 +70,7 @@ class Cleaner:
     def clean(self, step: int, evaluator: Evaluator) -> Record:
         """Judge first, and only then change any state: a signal may cut the judging short."""
         with wearing(self.model, self.sum.mean(step - 1) if step else {}):
-            self.verdict = verdict = verdict_of(self.model, evaluator, trained=step > 0)
+            self.verdict = verdict = verdict_of(self.model, evaluator, use_logits=step > 0)
         self.sum.restart(step)
         self._apply(verdict)
         counts = {

@@ -81,6 +81,14 @@ class Run:
             raise UserError(f"the data is not what {folder.path} was trained on; see --data_dir")
         return run
 
+    def with_first_weights(self, summary: Record) -> "Run":
+        """Return this reopened run with the weights file that it started from, if it had one."""
+        weights = summary["hparams"]["weights"]
+        if (digest := _file_digest(weights)) != summary["weights_digest"]:
+            raise UserError(f"{weights} has changed since {self.folder.path} was trained")
+        hparams = self.hparams | {"weights": weights}
+        return dataclasses.replace(self, hparams=hparams, weights_digest=digest)
+
     def settings(self) -> dict[str, Any]:
         """Return the content of ``run.json``."""
         return {

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from dgproto_algo.algorithm import algorithm_class
 from dgproto_algo.cleaning import Verdict
 from dgproto_algo.data.feed import Feed, Images
-from dgproto_algo.errors import warn
+from dgproto_algo.errors import UserError, warn
 from dgproto_algo.results.runfiles import Record
 from dgproto_algo.training.cleaner import training_images, verdict_of
 from dgproto_algo.training.evaluation import Evaluator
@@ -25,13 +26,23 @@ def stored_verdict(run: Run) -> Verdict:
     return Verdict(**load_tensors(run.folder.verdict)[0])
 
 
-def fresh_verdict(run: Run, model: TrainedModel) -> Verdict:
-    """Judge the labels by one of the run's saved models."""
+def pretrained_verdict(run: Run, summary: Record, device: torch.device) -> Verdict:
+    """Judge the labels by the backbone that the run started from, which has seen none of them."""
+    try:
+        algorithm, feed = run.with_first_weights(summary).build(device, algorithm_class("ERM"))
+    except UserError as error:
+        raise UserError(f"{error}; or pass --selection to judge by a saved model") from error
+    use_cached_features(run, algorithm, feed)
+    return verdict_of(algorithm, Evaluator(feed.images, run.splits))
+
+
+def saved_model_verdict(run: Run, model: TrainedModel) -> Verdict:
+    """Judge the labels by a saved model's features. Its logits would repeat what it was told."""
     algorithm = model.algorithm.to(memory_format=torch.channels_last)
     if not (algorithm.featurizer.all_frozen or run.hparams["clean_labels"]):
         warn(
             "this backbone was trained on the wrong labels too, and hides those that it has "
-            "memorised; a run with clean_labels, or with a frozen backbone, finds more"
+            "memorised; a pretrained one without --selection, or clean_labels, finds more"
         )
     set_precision(run.hparams["precision"])
     images = Images(run.data, model.mean, model.std, next(model.parameters()).device)

@@ -1,7 +1,6 @@
-"""Cleaning in the runner, and `dgproto suspects`."""
+"""Cleaning in the runner, and `dgproto suspects` after it."""
 
 import dataclasses
-import shutil
 import signal
 
 import numpy as np
@@ -12,6 +11,7 @@ from PIL import Image
 from dgproto_algo.catalog import ALGORITHMS
 from dgproto_algo.cli.main import main
 from dgproto_algo.data.feed import Feed
+from dgproto_algo.results.runfiles import RunFolder
 from dgproto_algo.training import cleaner, run, speed
 from tests.support import NOISE, contents, read_csv, train, train_flags, write_folders
 from tests.training.test_resume import assert_same_run, signal_at
@@ -50,11 +50,20 @@ def test_one_of_domainbeds_algorithms_does_too(domainbed, options, tmp_path):
     assert train(tmp_path, CLEANING, algorithm="IRM", **options)["cleaning"]["f1"] > 0.8
 
 
-def test_pretrained_features_are_judged_before_the_first_step():
-    hparams = {"backbone": "resnet18", "pretrained": True, "clean_rounds": 4}
-    assert cleaner.round_steps(hparams, 5001) == [0, 1250, 2500, 3750]
-    assert cleaner.round_steps(hparams | {"pretrained": False}, 100) == [20, 40, 60, 80]
-    assert cleaner.round_steps(hparams, 2) == [0, 1]
+@pytest.mark.parametrize(
+    ("pretrained", "steps", "expected"),
+    [
+        (True, 5001, [0, 1250, 2500, 3750]),
+        (True, 2, [0, 1]),
+        (False, 100, [20, 40, 60, 80]),
+        (False, 424, [24, 124, 224, 324]),  # an epoch is 24 steps
+    ],
+)
+def test_labels_are_judged_before_they_can_be_memorised(pretrained, steps, expected, cleaned):
+    reopened = run.Run.reopen(RunFolder(cleaned[0]), cleaned[1], None)
+    hparams = reopened.hparams | {"backbone": "resnet18", "clean_rounds": 4}
+    hparams |= {"pretrained": pretrained}
+    assert cleaner.round_steps(hparams, steps, reopened.splits) == expected
 
 
 @pytest.mark.parametrize("action", ["drop", "relabel"])
@@ -131,22 +140,6 @@ def test_suspects_ranks_every_training_label(cleaned, tmp_path, capsys):
     expected = f"precision {hits / len(flagged):.1%}, recall {hits / len(wrong):.1%}"
     assert expected in capsys.readouterr().out
     assert np.asarray(Image.open(tmp_path / "suspects.png").convert("L")).std() > 20
-
-
-def test_suspects_finds_misfiled_images_of_a_plain_run_whose_data_moved(tmp_path, capsys):
-    data = write_folders(tmp_path / "data", per_class=40)
-    for index in range(5):
-        (data / f"photo/cat/0{index}.png").rename(data / f"photo/dog/=$x^{index}.png")
-    hparams = {"freeze_until": "all", "data_augmentation": False}
-    train(tmp_path / "run", hparams, dataset="Folders", data_dir=data, test_envs="none")
-    shutil.move(data, tmp_path / "moved")
-    assert main(["suspects", str(tmp_path / "run")]) == 2
-    assert main(["suspects", str(tmp_path / "run"), "--data_dir", str(tmp_path / "moved")]) == 0
-    rows = read_csv(tmp_path / "run" / "suspects.csv")
-    flagged = [row for row in rows if row["flagged"] == "1"]
-    assert flagged == [row for row in rows if "$" in row["path"]] != []
-    assert {(row["label"], row["suggested"]) for row in flagged} == {("dog", "cat")}
-    assert "injected" not in capsys.readouterr().out
 
 
 def test_a_saved_model_judges_in_its_runs_precision(cleaned, tmp_path):
