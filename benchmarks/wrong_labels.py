@@ -38,7 +38,7 @@ def pooled_features(data_dir: str) -> tuple[Run, Any]:
     model, feed = run.build(choose_device("auto"))
     use_cached_features(run, model, feed)
     parts = run.splits.parts
-    features, _ = Evaluator(feed.images, run.splits).features_and_logits(model, list(parts))
+    features = Evaluator(feed.images, run.splits).features(model, list(parts))
     return run, features.numpy()[np.concatenate(list(parts.values())).argsort()]
 
 

@@ -55,21 +55,18 @@ def unmixed(votes: Tensor, transition: Tensor) -> Tensor:
     return (votes - votes.mean(dim=1, keepdim=True)) @ torch.linalg.solve(gram, transition.T)
 
 
-def log_posterior(
-    votes: list[Tensor], logits: Tensor | None, labels: Tensor, anchors: Tensor
-) -> Tensor:
+def log_posterior(votes: list[Tensor], labels: Tensor, anchors: Tensor) -> Tensor:
     """Return ``log P(true class | image, label)`` as ``[N, C]``.
 
     Args:
-        votes: opinions formed from the other images' labels.
-        logits: a model's opinion, if there is one. It may have been trained on these labels.
+        votes: opinions formed from the other images' labels. One that has seen an image's own
+            label, as a trained classifier has, would win all the weight by repeating it.
         labels: ``[N]``.
         anchors: the :func:`anchor_counts`, which are the start and the prior of ``T``.
     """
     counts = smoothed(anchors)
     start = F.normalize(counts, p=1, dim=1)
-    opinions = [unmixed(vote, start) for vote in votes] + ([] if logits is None else [logits])
-    stacked = torch.stack([_standardised(opinion) for opinion in opinions])
+    stacked = torch.stack([_standardised(unmixed(vote, start)) for vote in votes])
     usual = _SHARPNESS / len(stacked)
     weights = counts.new_full((len(stacked),), usual, requires_grad=True)
     bias = counts.new_zeros(len(counts), requires_grad=True)

@@ -39,14 +39,8 @@ class Verdict:
         return self.flagged & (self.confidence >= SURE)
 
 
-def judge(
-    features: Tensor,
-    labels: Tensor,
-    domains: Tensor,
-    num_classes: int,
-    logits: Tensor | None = None,
-) -> Verdict:
-    """Judge ``labels`` ``[N]`` by ``features`` ``[N, D]`` and, if given, a model's ``logits``.
+def judge(features: Tensor, labels: Tensor, domains: Tensor, num_classes: int) -> Verdict:
+    """Judge ``labels`` ``[N]`` by ``features`` ``[N, D]``.
 
     ``domains`` ``[N]`` numbers each image's domain. All lie on the CPU. The result depends on the
     arguments alone, and no global random state is used.
@@ -54,8 +48,7 @@ def judge(
     x = embedded(features.detach().float())
     votes = [opinion(x, labels, num_classes) for opinion in (neighbour_votes, prototype_scores)]
     anchors = anchor_counts(together := votes[0] + votes[1], labels)
-    logits = None if logits is None else logits.detach().float()
-    logs = log_posterior(votes, logits, labels, anchors)
+    logs = log_posterior(votes, labels, anchors)
     own = logs.gather(1, labels[:, None])[:, 0].double()
     flagged = spared(own.exp() < 0.5, own, labels, domains)
     if agreement(together, labels) < LEAST_AGREEMENT:

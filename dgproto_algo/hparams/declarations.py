@@ -98,7 +98,8 @@ _NOISE = _scoped(
 _CLEANING = _scoped(
     Scope.RUNNER,
     Hparam("clean_labels", False, FLAG, "Find wrong training labels, and stop training on them."),
-    Hparam("clean_rounds", 4, integer(1), "How often labels are judged, evenly over the run."),
+    Hparam("clean_rounds", 4, integer(1),
+           "How often labels are judged, evenly over the run. A frozen backbone judges once."),
     Hparam("clean_action", "drop", one_of("drop", "relabel"),
            "`relabel` keeps a flagged image under its suggested label, if that is 90% sure."),
 )

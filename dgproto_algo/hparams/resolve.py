@@ -123,6 +123,8 @@ def apply_overrides(
         hparams |= {"noise_type": "none", "noise_matrix": None, "noisy_val": False}
     if not hparams["clean_labels"]:
         hparams |= {name: HPARAMS[name].default for name in ("clean_rounds", "clean_action")}
+    if hparams["freeze_until"] == "all":  # it judges once
+        hparams["clean_rounds"] = HPARAMS["clean_rounds"].default
     if algorithm == "CORAL" and hparams["batch_size"] < 2:
         raise UserError("CORAL needs a batch_size of at least 2 for its covariances")
     if hparams["swad_stop"] and not hparams["swad"]:

@@ -16,6 +16,7 @@ from dgproto_algo.data.splits import Splits
 from dgproto_algo.hparams import Hparams
 from dgproto_algo.results.runfiles import Record
 from dgproto_algo.training.evaluation import Evaluator
+from dgproto_algo.training.run import backbone_of
 from dgproto_algo.training.weights import StepSum, trainable, wearing
 
 
@@ -35,15 +36,15 @@ def training_images(splits: Splits) -> Indices:
     return np.concatenate([splits.parts[part] for part in splits.of_sources("in")])
 
 
-def verdict_of(model: Any, evaluator: Evaluator, use_logits: bool = False) -> Verdict:
-    """Judge the source domains' training labels, as the run sees them, by this model."""
+def verdict_of(model: Any, evaluator: Evaluator) -> Verdict:
+    """Judge the source domains' training labels, as the run sees them, by its features."""
     splits = evaluator.splits
     parts = splits.of_sources("in")
-    features, logits = evaluator.features_and_logits(model, parts)
-    check_finite({"the model that judges the labels": (features.mean() + logits.mean()).item()})
+    features = evaluator.features(model, parts)
+    check_finite({"the model that judges the labels": features.mean().item()})
     labels = torch.from_numpy(splits.labels[training_images(splits)])
     domains = torch.cat([torch.full((len(splits.parts[part]),), part[0]) for part in parts])
-    return judge(features, labels, domains, logits.shape[1], logits if use_logits else None)
+    return judge(features, labels, domains, len(evaluator.images.data.classes))
 
 
 class Cleaner:
@@ -58,7 +59,8 @@ class Cleaner:
         self, model: Any, feed: Feed, splits: Splits, hparams: Hparams, steps: int
     ) -> None:
         self.model, self.feed, self.splits = model, feed, splits
-        self.steps = round_steps(hparams, steps, splits)
+        unchanging = backbone_of(model).all_frozen
+        self.steps = [0] if unchanging else round_steps(hparams, steps, splits)
         self.relabels = hparams["clean_action"] == "relabel"
         self.sum = StepSum(trainable(model))
         self.rounds: list[Record] = []
@@ -70,7 +72,7 @@ class Cleaner:
     def clean(self, step: int, evaluator: Evaluator) -> Record:
         """Judge first, and only then change any state: a signal may cut the judging short."""
         with wearing(self.model, self.sum.mean(step - 1) if step else {}):
-            self.verdict = verdict = verdict_of(self.model, evaluator, use_logits=step > 0)
+            self.verdict = verdict = verdict_of(self.model, evaluator)
         self.sum.restart(step)
         self._apply(verdict)
         counts = {

@@ -67,13 +67,13 @@ class Evaluator:
         finally:
             algorithm.train()
 
-    def features_and_logits(self, algorithm: Any, parts: list[Part]) -> tuple[Tensor, Tensor]:
-        """Return the backbone's pooled features and the logits, part after part, from one pass."""
+    def features(self, algorithm: Any, parts: list[Part]) -> Tensor:
+        """Return the backbone's pooled features, part after part."""
         maps: deque[Tensor] = deque(maxlen=1)
 
-        def predict(x: Tensor) -> Tensor:
-            logits = algorithm.predict(x)
-            return torch.cat([pool(maps[0]), logits], dim=1)
+        def pooled(x: Tensor) -> Tensor:
+            algorithm.predict(x)  # only it knows what its backbone is given
+            return pool(maps[0])
 
         with contextlib.ExitStack() as stack:
             for module in algorithm.modules():
@@ -81,8 +81,7 @@ class Evaluator:
                     stack.enter_context(module.register_forward_hook(lambda *a: maps.append(a[2])))
             stack.callback(algorithm.train)
             algorithm.eval()
-            both = torch.cat([self._outputs(algorithm, part, predict) for part in parts])
-        return both[:, : maps[0].shape[1]], both[:, maps[0].shape[1] :]
+            return torch.cat([self._outputs(algorithm, part, pooled) for part in parts])
 
     def _score(self, algorithm: Any, part: Part) -> Score:
         labels = self.splits.labels[self.splits.parts[part]]

@@ -37,7 +37,7 @@ def pretrained_verdict(run: Run, summary: Record, device: torch.device) -> Verdi
 
 
 def saved_model_verdict(run: Run, model: TrainedModel) -> Verdict:
-    """Judge the labels by a saved model's features. Its logits would repeat what it was told."""
+    """Judge the labels by a saved model's features."""
     algorithm = model.algorithm.to(memory_format=torch.channels_last)
     if not (algorithm.featurizer.all_frozen or run.hparams["clean_labels"]):
         warn(

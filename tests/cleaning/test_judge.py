@@ -64,7 +64,8 @@ def test_the_posterior_is_near_that_of_the_true_model():
     matrix = torch.from_numpy(transition_matrix(4, "symm_exc", 0.3)).float()
     exact = F.normalize(logits.softmax(dim=1) * matrix.T[labels], p=1)
     anchors = noise_model.anchor_counts(logits, labels)
-    found = noise_model.log_posterior([torch.randn(60_000, 4)], logits, labels, anchors).exp()
+    votes = [torch.randn(60_000, 4), logits @ matrix]
+    found = noise_model.log_posterior(votes, labels, anchors).exp()
     assert (found - exact).abs().mean() < 0.01
 
 
@@ -144,9 +145,7 @@ def test_domains_may_have_very_different_classes(rate):
 def test_any_handful_of_images_gets_a_sound_verdict(sizes, scale):
     features, truth, domains = clusters(sizes)
     labels = corrupted(truth, len(sizes), "symm_exc", 0.3)
-    verdict = judge(
-        scale * features, labels, domains, len(sizes), torch.zeros(len(truth), len(sizes))
-    )
+    verdict = judge(scale * features, labels, domains, len(sizes))
     assert ((verdict.score >= 0) & (verdict.score <= 1)).all()
     assert (verdict.score[verdict.flagged] > 0.5).all()
     before, after = (y.bincount(minlength=len(sizes)) for y in (labels, labels[~verdict.flagged]))

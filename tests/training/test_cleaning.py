@@ -66,6 +66,13 @@ def test_labels_are_judged_before_they_can_be_memorised(pretrained, steps, expec
     assert cleaner.round_steps(hparams, steps, reopened.splits) == expected
 
 
+def test_a_frozen_backbone_judges_once(options, tmp_path):
+    frozen = CLEANING | {"freeze_until": "all"}
+    found = (summary := train(tmp_path, frozen, **options))["cleaning"]
+    assert [each["step"] for each in found["rounds"]] == [0] and found["f1"] > 0.8
+    assert train(tmp_path, frozen | {"clean_rounds": 3}, **options) == summary  # the same run
+
+
 @pytest.mark.parametrize("action", ["drop", "relabel"])
 @pytest.mark.parametrize("balanced", [False, True])
 def test_batches_follow_the_verdict(action, balanced, options, tmp_path, monkeypatch):
