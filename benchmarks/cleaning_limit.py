@@ -16,6 +16,7 @@ from tqdm import tqdm
 from dgproto_algo.cleaning import Verdict
 from dgproto_algo.hparams import Hparams
 from dgproto_algo.results.cells import Cell, paired
+from dgproto_algo.results.tables import Style
 from dgproto_algo.training import cleaner
 from dgproto_algo.training.config import RunConfig
 from dgproto_algo.training.evaluation import Evaluator
@@ -52,12 +53,6 @@ def accuracies(data_dir: str, trials: int, hparams: Hparams) -> dict[str, Cell]:
     }
 
 
-def cost(noisy: Cell, clean: Cell) -> str:
-    gap = paired(noisy, clean)
-    assert gap is not None
-    return f"{gap.mean:+.1f}" + ("" if gap.low is None else f" [{gap.low:+.1f}, {gap.high:+.1f}]")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data_dir", required=True)
@@ -73,9 +68,8 @@ def main() -> None:
         rows["dropping exactly the wrong labels"] = accuracies(*given, CLEANED)
     print(f"| 40% wrong, less clean | {' | '.join(METRICS)} |\n|---|{'--:|' * len(METRICS)}")
     for name, cells in rows.items():
-        print(
-            f"| {name} | {' | '.join(cost(cells[metric], clean[metric]) for metric in METRICS)} |"
-        )
+        gaps = [Style().difference(paired(cells[metric], clean[metric])) for metric in METRICS]
+        print(f"| {name} | {' | '.join(gaps)} |")
 
 
 if __name__ == "__main__":
