@@ -22,10 +22,12 @@ def write_csv(file: TextIO, columns: Sequence[str], rows: Iterable[Sequence[obje
 
 def aligned(rows: Sequence[Sequence[str]], left: int = 1) -> str:
     """Lay rows out in columns: the first ``left`` flush left, the others flush right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    import wcwidth  # a CJK character takes two columns, and a combining accent none
+
+    widths = [max(map(wcwidth.width, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join(
-            cell.ljust(width) if column < left else cell.rjust(width)
+            (wcwidth.ljust if column < left else wcwidth.rjust)(cell, width)
             for column, (cell, width) in enumerate(zip(row, widths, strict=True))
         ).rstrip()
         for row in rows
