@@ -6,7 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dgproto_algo.cli.main import Parser
-from dgproto_algo.cli.options import SPEED_SWITCHES, add_cache_arguments, add_speed_switches
+from dgproto_algo.cli.options import (
+    SPEED_SWITCHES,
+    OneHparams,
+    add_cache_arguments,
+    add_speed_switches,
+)
 from dgproto_algo.errors import UserError, exit_code_of
 from dgproto_algo.hparams import parse_overrides
 from dgproto_algo.hparams.spec import integer
@@ -33,7 +38,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--steps", type=int)
     add("--checkpoint_freq", type=int)
     add("--trials", "--n_trials", type=int)
-    add("--hparams", help="JSON, over the grid's own; an algorithm's keys go to it alone")
+    add("--hparams", action=OneHparams,
+        help="JSON, over the grid's own; an algorithm's keys go to it alone")
     add("--n_hparams", type=int, help="DomainBed's random search: the defaults and N - 1 draws")
     add("--datasets", nargs="+", help="keep only these")
     add("--algorithms", nargs="+", help="keep only these")

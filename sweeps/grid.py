@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import json
 import re
 import tomllib
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from typing import Any
 
 from dgproto_algo.errors import UserError, unknown
 from dgproto_algo.hparams import Hparams
+from dgproto_algo.hparams.resolve import strict_json
 from dgproto_algo.hparams.spec import FLAG, TEXT, integer
 from dgproto_algo.textfiles import read_text
 
@@ -69,8 +69,9 @@ class Block:
         return dataclasses.replace(self, **{key: kept}) if kept else None
 
     def hparam_sets(self) -> list[Hparams]:
+        """A variant is more specific than ``vary``, and that is more specific than ``hparams``."""
         return [
-            self.hparams | variant | dict(zip(self.vary, values, strict=True))
+            self.hparams | dict(zip(self.vary, values, strict=True)) | variant
             for variant in self.variants
             for values in itertools.product(*self.vary.values())
         ]
@@ -116,7 +117,8 @@ def load_grid(name: str, beside: Path | None = None, above: tuple[Path, ...] = (
         raise UserError(f"{path} includes itself")
     try:
         text = _QUOTED_OR_NBSP.sub(lambda match: match[1] or " ", read_text(path))
-        document = json.loads(text) if path.suffix.lower() == ".json" else tomllib.loads(text)
+        is_json = path.suffix.lower() == ".json"
+        document = strict_json(text, "the grid") if is_json else tomllib.loads(text)
         names, blocks = _interpret(_table("a grid", document))
     except (ValueError, OSError) as error:
         raise UserError(f"{path}: {error}") from error
@@ -146,8 +148,22 @@ def _interpret(document: dict[str, Any]) -> tuple[list[str], list[Block]]:
         hparams = _table("hparams", common.get("hparams", {})) | _table(
             "hparams", own.get("hparams", {})
         )
-        blocks.append(_block(common | own | {"hparams": hparams}))
+        blocks.append(_own_keys_first(_block(common | own | {"hparams": hparams}), own))
     return names, blocks
+
+
+def _own_keys_first(block: Block, own: dict[str, Any]) -> Block:
+    """Take the keys that a block sets itself out of the ``vary`` and ``variants`` it inherits."""
+    fixed = {*own.get("hparams", ()), *own.get("vary", ())}
+
+    def without(table: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in table.items() if name not in fixed}
+
+    return dataclasses.replace(
+        block,
+        vary=block.vary if "vary" in own else without(block.vary),
+        variants=block.variants if "variants" in own else list(map(without, block.variants)),
+    )
 
 
 def _listed(key: str, value: Any) -> Any:

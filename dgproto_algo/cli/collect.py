@@ -21,7 +21,8 @@ _SUFFIXES = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     # fmt: off
     add = parser.add_argument
-    add("--input_dir", nargs="+", required=True, help="searched at any depth; or .runs.jsonl files")
+    add("--input_dir", nargs="+", action="extend", required=True,
+        help="searched at any depth; or .runs.jsonl files")
     add("--format", choices=_SUFFIXES, help="default: by the suffix of --output, or else text")
     add("--latex", dest="format", action="store_const", const="latex", help="--format latex")
     add("--output", help="a file to write, instead of printing")

@@ -1,6 +1,18 @@
 """Flags that several commands share."""
 
 import argparse
+from typing import Any
+
+from dgproto_algo.hparams.resolve import GIVEN_TWICE
+
+
+class OneHparams(argparse.Action):
+    """Refuses a second ``--hparams``, which would silently replace the first."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option: Any = None) -> None:
+        if namespace.hparams not in (None, values):
+            parser.error(f"--hparams {GIVEN_TWICE}")
+        namespace.hparams = values
 
 
 def add_cache_arguments(parser: argparse._ActionsContainer) -> None:

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             "--selection", help="iid, last, swad or eoa (default: as predict)"
         )
         figures[name].add_argument("--max_images", type=int, default=most, help=f"default: {most}")
-    figures["noise"].add_argument("--input_dir", nargs="+", required=True)
+    figures["noise"].add_argument("--input_dir", nargs="+", action="extend", required=True)
     figures["noise"].add_argument("--dataset", help="if there are several")
     figures["noise"].add_argument("--selection", help="default: swad if there is one, else iid")
     figures["noise"].add_argument("--spread", default="domainbed", help="domainbed, sem or std")

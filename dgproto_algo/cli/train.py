@@ -3,7 +3,12 @@
 import argparse
 
 from dgproto_algo.catalog import ALGORITHMS, DATASETS
-from dgproto_algo.cli.options import add_cache_arguments, add_device_argument, add_speed_switches
+from dgproto_algo.cli.options import (
+    OneHparams,
+    add_cache_arguments,
+    add_device_argument,
+    add_speed_switches,
+)
 from dgproto_algo.plugin.borrowed import recipe
 from dgproto_algo.training.config import TASKS, RunConfig, held_out_indices
 
@@ -18,7 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output_dir", help="the run's folder (default: train_output)")
     add("--test_envs", nargs="+", metavar="DOMAIN",
         help="the held-out domains, by index or name; `none` trains on all (default: 0)")
-    add("--hparams", help="""hyper-parameters as JSON, such as '{"lr": 1e-4, "swad": true}'""")
+    add("--hparams", action=OneHparams,
+        help="""hyper-parameters as JSON, such as '{"lr": 1e-4, "swad": true}'""")
     add("--hparams_seed", type=int, help="0 for the defaults, or a draw of the random search")
     add("--trial_seed", type=int, help="seeds the splits, the noise and the random search")
     add("--seed", type=int, help="seeds everything else")

@@ -6,11 +6,13 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from dgproto_algo.catalog import check_algorithm, dataset_info
-from dgproto_algo.errors import UserError, unknown
+from dgproto_algo.errors import UserError, nearest, unknown, warn
 from dgproto_algo.hparams.declarations import HPARAMS, PAPER_BACKBONE
 from dgproto_algo.hparams.spec import Hparam, Hparams, seed_hash
 
 _SHORTHANDS = {"resnet18": "resnet18.tv_in1k", "resnet50_augmix": "resnet50.ram_in1k"}
+_DOMAINBED_LOOKALIKES = ("weight_decay_d", "weight_decay_g", "ib_lambda", "irm_lambda")
+GIVEN_TWICE = "is given twice, and the first would be dropped; put all keys in one JSON object"
 
 
 def declared_for(algorithm: str) -> list[Hparam]:
@@ -48,18 +50,23 @@ def search_seed(hparams_seed: int, trial_seed: int) -> int | None:
     return seed_hash(hparams_seed, trial_seed) if hparams_seed else None
 
 
-def parse_overrides(text: str | None) -> Hparams:
-    """Parse the value of ``--hparams``."""
+def strict_json(text: str, source: str) -> Any:
+    """Parse JSON, but refuse a repeated key, of which ``json`` would keep the last value only."""
 
     def unique_keys(pairs: list[tuple[str, Any]]) -> Hparams:
         for key, count in Counter(key for key, _ in pairs).items():
             if count > 1:
-                raise UserError(f"--hparams gives {key!r} {count} times")
+                raise UserError(f"{source} gives {key!r} {count} times")
         return dict(pairs)
 
+    return json.loads(text, object_pairs_hook=unique_keys)
+
+
+def parse_overrides(text: str | None) -> Hparams:
+    """Parse the value of ``--hparams``."""
     example = """write it as '{"lr": 1e-4, "noise_type": "symm_exc", "noise_rate": 0.4}'"""
     try:
-        overrides = json.loads(text or "{}", object_pairs_hook=unique_keys)
+        overrides = strict_json(text or "{}", "--hparams")
     except json.JSONDecodeError as error:
         raise UserError(
             f"--hparams is not valid JSON ({error.msg} at character {error.pos + 1}); {example}"
@@ -158,7 +165,11 @@ def complete(algorithm: str, input_shape: Sequence[int], hparams: Mapping[str, A
         name: HPARAMS[name].rule.check(name, value) if name in HPARAMS else value
         for name, value in hparams.items()
     }
-    completed = declared_values(algorithm, dataset) | given
+    defaults = declared_values(algorithm, dataset)
+    for name in sorted(map(str, given.keys() - HPARAMS.keys() - {*_DOMAINBED_LOOKALIKES})):
+        if match := nearest(name, defaults, cutoff=0.8):
+            warn(f"{name!r} is no hyper-parameter of {algorithm}; did you mean {match!r}?")
+    completed = defaults | given
     return completed | {"backbone": backbone_name(completed)}
 
 

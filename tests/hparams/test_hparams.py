@@ -58,3 +58,12 @@ def test_two_backbones_at_once_are_refused(other):
 
 def test_the_reference_page_is_current():
     assert (ROOT / "docs" / "hparams.md").read_text("utf-8") == reference_page(), "run `make docs`"
+
+
+def test_the_constructor_names_a_misspelt_key_and_passes_other_keys(capsys):
+    from dgproto_algo import ProtoCollab
+
+    others = {"vit": False, "weight_decay_g": 0, "mlp_width": 3, "sam_rho": 0.1}
+    ProtoCollab((1, 28, 28), 3, 2, others | {"lamda_align": 0})
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "'lamda_align'" in line and "did you mean 'lambda_align'" in line

@@ -12,6 +12,7 @@ import numpy as np
 from dgproto_algo import catalog
 from dgproto_algo.errors import UserError
 from dgproto_algo.hparams import Hparams
+from dgproto_algo.hparams.resolve import asks_for_noise
 from dgproto_algo.machine import cache_home
 
 DATASETS = list(catalog.DATASETS)
@@ -44,7 +45,7 @@ class MultipleDomainDataset:
         from dgproto_algo.data.feed import Images
         from dgproto_algo.data.load import load_dataset
 
-        if hparams.get("noise_rate"):
+        if asks_for_noise(hparams):
             raise UserError("split first, then wrap the training part in NoisyDataset")
         name, size = type(self).__name__, hparams.get("image_size", 224)
         data = load_dataset(name, root, size, trial_seed=0, cache=cache_home())

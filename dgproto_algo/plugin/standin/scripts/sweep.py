@@ -10,6 +10,7 @@ from typing import Any
 
 from dgproto_algo.catalog import ALGORITHMS, DATASETS
 from dgproto_algo.cli.main import Parser
+from dgproto_algo.cli.options import OneHparams
 from dgproto_algo.errors import UserError, exit_code_of
 from dgproto_algo.hparams import parse_overrides
 from dgproto_algo.training.config import RunConfig
@@ -49,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         add(f"--{name}", type=int, default=default)
     add("--seed", type=int, help="has no effect, as in DomainBed")
     add("--task", default="domain_generalization")
-    add("--hparams")
+    add("--hparams", action=OneHparams)
     add("--holdout_fraction", type=float, default=0.2)
     add("--single_test_envs", action="store_true")
     add("--skip_confirmation", action="store_true")
