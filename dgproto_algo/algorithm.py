@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from dgproto_algo.backbones import build_backbone, build_classifier, live_batch_norms, pool
 from dgproto_algo.catalog import ALGORITHMS, check_algorithm
-from dgproto_algo.errors import DivergedError, UserError, warn
+from dgproto_algo.caveats import caveat, idle_loss
+from dgproto_algo.errors import DivergedError, UserError
 from dgproto_algo.hparams import complete
 
 Minibatches = Sequence[tuple[Tensor, Tensor]]  # one (images, labels) pair for each source domain
@@ -25,6 +26,7 @@ class Algorithm(nn.Module):
     ``hparams`` may be partial: the defaults fill in the rest.
 
     Attributes:
+        revision: raise it whenever a change moves the results. Tables never pool two.
         batch_dependent: whether an image's prediction depends on the rest of its batch.
         extra_channels: how many channels the algorithm adds to an image for the backbone.
         needs_images: whether it works on pixels or inside the backbone, so that the frozen
@@ -33,6 +35,7 @@ class Algorithm(nn.Module):
     """
 
     name: ClassVar[str]
+    revision: ClassVar[int] = 1
     batch_dependent: ClassVar[bool] = False
     extra_channels: ClassVar[int] = 0
     needs_images: ClassVar[bool] = False
@@ -73,10 +76,7 @@ class Algorithm(nn.Module):
     def warn_of_idle_losses(self) -> None:
         for weight in self.backbone_losses:
             if self.featurizer.all_frozen and self.hparams[weight]:
-                warn(
-                    f"the whole backbone is frozen, so {self.name}'s loss under {weight} has "
-                    "nothing left to train that affects a prediction"
-                )
+                caveat(idle_loss(weight))
 
     def new_classifier(self) -> nn.Module:
         nonlinear = self.hparams["nonlinear_classifier"]

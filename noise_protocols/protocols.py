@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 NOISE_TYPES = ("none", "symm_inc", "symm_exc", "pair", "matrix")
+REVISIONS = dict.fromkeys(NOISE_TYPES, 1)  # raise a type's whenever a change moves its draws
 ROW_TOLERANCE = 0.011  # of a row's sum: enough for 0.33, 0.33, 0.33
 
 

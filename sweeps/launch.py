@@ -6,14 +6,17 @@ import signal
 import threading
 from collections.abc import Iterator
 
+from dgproto_algo.caveats import tally
+from dgproto_algo.errors import UserError
 from dgproto_algo.progress import progress_bar
-from dgproto_algo.results.ensemble import score_ensemble
-from dgproto_algo.results.runfiles import RunFolder
+from dgproto_algo.results.ensemble import members_retrained, score_ensemble
+from dgproto_algo.results.provenance import caveats_of
+from dgproto_algo.results.runfiles import RunFolder, read_json
 from dgproto_algo.results.setting import pairs_text
 from sweeps import preflight
 from sweeps.launchers import Options, launcher_module
 from sweeps.launchers.on_slurm import in_queue
-from sweeps.plan import Plan, train_flags
+from sweeps.plan import Job, Plan, train_flags
 from sweeps.status import job_status, status_text
 from sweeps.task import Task
 
@@ -30,9 +33,26 @@ def describe(plan: Plan) -> str:
 
 def report_status(plan: Plan) -> str:
     queued = in_queue([job.folder for job in plan.jobs.values() if not job.folder.done.exists()])
-    text = status_text([job_status(job, queued) for job in plan.jobs.values()])
-    scored = sum(RunFolder(path).done.exists() for path in plan.ensembles)
-    return f"{text}\n{scored} of {len(plan.ensembles)} ensembles scored" if plan.ensembles else text
+    lines = [*_notes(plan), status_text([job_status(job, queued) for job in plan.jobs.values()])]
+    if plan.ensembles:
+        scored = sum(_is_scored(RunFolder(path), jobs) for path, jobs in plan.ensembles.items())
+        lines.append(f"{scored} of {len(plan.ensembles)} ensembles scored")
+    return "\n".join(lines)
+
+
+def _notes(plan: Plan) -> list[str]:
+    """Return what the finished jobs warned of."""
+    caveats = []
+    for job in plan.jobs.values():
+        with contextlib.suppress(UserError):  # the job has no summary yet
+            caveats.append(caveats_of(read_json(job.folder.summary)))
+    return [f"Note: {text}." for text in tally(caveats)]
+
+
+def _is_scored(folder: RunFolder, members: list[Job]) -> bool:
+    """Say whether the folder holds the ensemble of its members as they are now."""
+    finished = all(run.done.exists() for run in [folder, *(job.folder for job in members)])
+    return finished and not members_retrained(folder, read_json(folder.summary))
 
 
 def launch(plan: Plan, options: Options) -> int:
@@ -58,7 +78,8 @@ def launch(plan: Plan, options: Options) -> int:
                 bar.set_postfix(failed=failed, refresh=False)
                 bar.update()
     for path, members in plan.ensembles.items():
-        if not RunFolder(path).done.exists() and all(job.folder.done.exists() for job in members):
+        ready = all(job.folder.done.exists() for job in members)
+        if ready and not _is_scored(RunFolder(path), members):
             score_ensemble([job.folder for job in members], RunFolder(path))
     print(report_status(plan))
     print(f"For the tables: dgproto collect --input_dir {shlex.quote(str(options.output_dir))}")

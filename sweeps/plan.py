@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
 import io
 import itertools
@@ -142,7 +141,6 @@ def _meant_for(algorithm: str, block: Block, hparams: Hparams) -> Hparams:
     return kept | {"eoa": True} if block.ensemble > 1 else kept
 
 
-@functools.cache
 def _domains(dataset: str, data_dir: str | None) -> Sequence[str]:
     if known := dataset_info(dataset).domains:
         return known

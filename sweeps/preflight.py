@@ -1,11 +1,13 @@
 """What can be known of a sweep before its first job: its disk, its data and its weights."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from dgproto_algo.catalog import DATASETS
-from dgproto_algo.errors import UserError
+from dgproto_algo.caveats import recording_caveats
+from dgproto_algo.errors import UserError, some, warn
 from dgproto_algo.machine import bytes_text, free_bytes
 from dgproto_algo.results.runfiles import read_json
 from sweeps.plan import Job
@@ -41,6 +43,7 @@ def check_disk(jobs: Sequence[Job], output_dir: Path) -> None:
         )
 
 
+@recording_caveats()  # so that a warning that many jobs share is printed once
 def check_jobs(jobs: Sequence[Job]) -> None:
     """Refuse now whatever a job would refuse later.
 
@@ -53,6 +56,7 @@ def check_jobs(jobs: Sequence[Job]) -> None:
 
     loaded: dict[object, DomainData] = {}
     built = set()
+    outdated: dict[str, list[str]] = defaultdict(list)
     for job in jobs:
         config, hparams = job.config, job.hparams
         info = DATASETS[str(config.dataset)]
@@ -66,11 +70,21 @@ def check_jobs(jobs: Sequence[Job]) -> None:
                 )
             if job.folder.settings.exists():
                 run.refuse_another(read_json(job.folder.settings))
+            if not job.folder.done.exists():
+                run.check_batch_fits()
+            elif job.folder.summary.exists():
+                outdated[run.other_revisions(read_json(job.folder.summary))].append(job.name)
             keys = ("backbone", "pretrained", "weights", "freeze_until", "image_size")
             network = config.algorithm, *(hparams[key] for key in keys)
             if network not in built and not job.folder.done.exists():
                 run.build(choose_device("cpu"), recipe(config)[1])
                 built.add(network)
+    for revisions, names in outdated.items():
+        if revisions:
+            warn(
+                f"{len(names)} finished jobs are of {revisions}, and tables keep them apart from "
+                f"new ones; delete their folders to retrain them: {some(names, 3)}"
+            )
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import contextlib
 import csv
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -104,3 +105,17 @@ def minibatches(shape=(1, 28, 28), classes=5, domains=3, size=4, seed=0, **to):
         )
         for _ in range(domains)
     ]
+
+
+def signal_at(monkeypatch, batch, number):
+    """Raise the signal when the run prepares that batch, be it for training or for evaluation."""
+    from dgproto_algo.data.feed import Images
+
+    calls, original = iter(range(10**6)), Images.prepared
+
+    def prepared(self, *arguments):
+        if next(calls) == batch:
+            signal.raise_signal(number)
+        return original(self, *arguments)
+
+    monkeypatch.setattr(Images, "prepared", prepared)

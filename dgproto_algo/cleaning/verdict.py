@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from dgproto_algo.caveats import caveat
 from dgproto_algo.cleaning.noise_model import agreement, anchor_counts, log_posterior
 from dgproto_algo.cleaning.opinions import embedded, neighbour_votes, prototype_scores
-from dgproto_algo.errors import warn
 
+REVISION = 1  # raise it whenever a change moves a verdict
 LEAST_AGREEMENT = 0.15  # below it, features and labels are too nearly unrelated to judge by
 LEAST_KEPT = 10  # images of each class
 LEAST_DOMAIN_SHARE = 0.2  # a domain fills its part of every batch, however few images it keeps
@@ -52,7 +53,7 @@ def judge(features: Tensor, labels: Tensor, domains: Tensor, num_classes: int) -
     own = logs.gather(1, labels[:, None])[:, 0].double()
     flagged = spared(own.exp() < 0.5, own, labels, domains)
     if agreement(together, labels) < LEAST_AGREEMENT:
-        warn("the features tell too little about the labels to judge them, so none is flagged")
+        caveat("a round of cleaning flagged nothing: the features tell too little to judge by")
         flagged.zero_()
     logs[flagged, labels[flagged]] = -torch.inf
     best, suggested = logs.max(dim=1)

@@ -12,21 +12,23 @@ import hashlib
 import json
 import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
+import PIL
 from filelock import FileLock, Timeout
 
 from dgproto_algo.data.dataset import Pixels
-from dgproto_algo.data.decode import FilePixels, decode_files
+from dgproto_algo.data.decode import Decoded, FilePixels, decode_files
 from dgproto_algo.data.layout import Layout
 from dgproto_algo.errors import UserError
 from dgproto_algo.machine import bytes_text, free_bytes
 from dgproto_algo.progress import progress_bar
 
-_VERSION = 1  # of the decoding and of the files; part of every slot
+_VERSION = 1  # of the decoding and of the files
+DECODING = _VERSION, PIL.__version__  # what decides the pixels, beside the files and the settings
 KEPT_SECONDS = 14 * 24 * 3600
 _WAYS_OUT = "choose another place with --cache_dir, or decode on the fly with --no_cache"
 
@@ -46,10 +48,11 @@ class Survey:
 
 
 def uncached_pixels(layout: Layout, side: int, as_seen: bool) -> tuple[Pixels, Survey]:
-    """Check every file once, and keep nothing on disk."""
-    survey = _survey(layout, side, as_seen, sink=None)
+    """Check every file once, and keep only its digest, by which a later change is noticed."""
+    digests: list[bytes] = []
+    survey = _survey(layout, side, as_seen, lambda image: digests.append(image.digest))
     readable = [path for path in layout.paths if path not in survey.unreadable]
-    return FilePixels(layout.base, readable, side, as_seen), survey
+    return FilePixels(layout.base, readable, side, as_seen, digests), survey
 
 
 def cached_pixels(layout: Layout, side: int, as_seen: bool, home: Path) -> tuple[Pixels, Survey]:
@@ -60,7 +63,7 @@ def cached_pixels(layout: Layout, side: int, as_seen: bool, home: Path) -> tuple
             parts = folder.resolve().relative_to(inside.resolve()).parts
             if not any(part.startswith(".") for part in parts):  # as ~/.cache is, below ~
                 raise UserError(f"the cache {home} must lie outside --data_dir {layout.base}")
-    slot = _digest(_VERSION, str(layout.root.resolve()), side, as_seen)
+    slot = _digest(DECODING, str(layout.root.resolve()), side, as_seen)
     entry = folder / f"{slot}-{_files_key(layout)}"
     if found := _open(entry, layout, side, as_seen):
         return found
@@ -100,7 +103,7 @@ def _files_key(layout: Layout) -> str:
     return digest.hexdigest()[:16]
 
 
-def _survey(layout: Layout, side: int, as_seen: bool, sink: BinaryIO | None) -> Survey:
+def _survey(layout: Layout, side: int, as_seen: bool, keep: Callable[[Decoded], object]) -> Survey:
     survey = Survey()
     digest = hashlib.sha256(ascii((layout.domains, layout.classes)).encode())
     with progress_bar("Decoding images", len(layout.paths), "image") as bar:
@@ -113,8 +116,7 @@ def _survey(layout: Layout, side: int, as_seen: bool, sink: BinaryIO | None) -> 
                 survey.truncated.append(layout.paths[index])
             survey.sizes += image.size
             digest.update(f"{layout.envs[index]},{layout.labels[index]}".encode() + image.digest)
-            if sink is not None:
-                sink.write(image.pixels.tobytes())
+            keep(image)
     survey.fingerprint = digest.hexdigest()[:16]
     return survey
 
@@ -166,7 +168,9 @@ def _build(
     partial = entry.with_name(f"{slot}.partial")
     try:
         with partial.open("wb") as sink:
-            survey = _survey(layout, side, as_seen, sink)
+            survey = _survey(
+                layout, side, as_seen, lambda i: sink.write(np.asarray(i.pixels).tobytes())
+            )
             sink.flush()
             os.fsync(sink.fileno())
         partial.replace(entry.with_suffix(".u8"))

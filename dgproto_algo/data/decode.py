@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
+from dgproto_algo.errors import UserError
 from dgproto_algo.machine import usable_cores
 
 MAX_PIXELS = 300_000_000  # the largest phone cameras give 200 million
@@ -147,12 +148,16 @@ def decode_files(
 
 @dataclass(frozen=True)
 class FilePixels:
-    """The pixels of a list of files, decoded anew whenever they are asked for."""
+    """The pixels of a list of files, decoded anew whenever they are asked for.
+
+    A file that no longer has its entry in ``digests`` is an error: the run's fingerprint would lie.
+    """
 
     base: Path
     paths: list[str]
     side: int
     as_seen: bool
+    digests: Sequence[bytes] | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -162,8 +167,13 @@ class FilePixels:
         paths = [self.paths[index] for index in indices]
         images = []
         decoded = decode_files(paths, self.side, self.as_seen, self.base)
-        for path, image in zip(paths, decoded, strict=True):
+        for index, path, image in zip(indices, paths, decoded, strict=True):
             if image.pixels is None:
                 raise OSError(f"{self.base / path} can no longer be read: {image.fault}")
+            if self.digests is not None and image.digest != self.digests[index]:
+                raise UserError(
+                    f"{self.base / path} has changed since the run began; put it back to resume, "
+                    "or choose another --output_dir"
+                )
             images.append(image.pixels)
         return np.stack(images)

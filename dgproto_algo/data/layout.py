@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dgproto_algo.catalog import DATASETS, DatasetInfo
+from dgproto_algo.caveats import caveat
 from dgproto_algo.data.files import Folder, Scan
 from dgproto_algo.errors import UserError, some, warn
 
@@ -16,6 +17,7 @@ _SPLIT_NAME = re.compile(
 )
 # Another common copy of VLCS, whose names would sort into other indices.
 _DOMAIN_ALIASES = {"caltech": "caltech101", "sun": "sun09", "pascal": "voc2007", "voc": "voc2007"}
+_LOOSE = "ignoring images outside a <domain>/<class> folder"
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ def layout_below(dataset: str, base: Path, folder: str) -> Layout:
         for class_folder in folders:
             by_class[spelling[class_folder.name]] += class_folder.all_images()
         if missing := [name for name in classes if name not in by_class]:
-            warn(f"domain {domain} has no images of {some(missing)}")
+            caveat(f"domain {domain} has no images of {some(missing)}")
         for label, name in enumerate(classes):
             paths += by_class[name]
             envs += [env] * len(by_class[name])
@@ -124,7 +126,7 @@ def _domains(root: Folder, location: Path) -> dict[str, list[Folder]]:
         if level.folders:
             domains[names.get(top.name, _composed(top.name))] += _merge_splits(level)
     if loose:
-        warn(f"ignoring images outside a <domain>/<class> folder: {some(loose)}")
+        caveat(f"{_LOOSE}: {some(loose)}")
     return dict(sorted(domains.items()))
 
 
@@ -143,7 +145,7 @@ def _check_level(class_folders: list[Folder], classes: list[str]) -> None:
     below = [frozenset(name_key(f.name) for f in folder.folders) for folder in class_folders]
     shared = frozenset.intersection(*below)
     if len(shared) > 1 and not all(map(_SPLIT_NAME.fullmatch, shared)):
-        warn(
+        caveat(
             f"the classes are taken to be {some(classes)}, but each holds {some(sorted(shared))}; "
             "if those are the classes, move them up to <domain>/<class>"
         )
@@ -174,9 +176,9 @@ def _merge_splits(parent: Folder) -> list[Folder]:
         raise UserError(
             f"in {parent.path or 'the data'}, full may repeat the other splits; keep only it"
         )
-    warn(f"pooling {some(split.path for split in splits)}; the run makes its own splits")
+    caveat(f"pooling {some(split.path for split in splits)}; the run makes its own splits")
     if loose := [image for split in splits for image in split.images]:
-        warn(f"ignoring images outside a <domain>/<class> folder: {some(loose)}")
+        caveat(f"{_LOOSE}: {some(loose)}")
     return [folder for split in splits for folder in split.folders]
 
 
@@ -197,7 +199,7 @@ def _spellings(groups: list[list[str]]) -> dict[str, str]:
     for key, counts in variants.items():
         if len(counts) > 1:
             verdict = "as different names" if key in distinct else "as one name"
-            warn(f"taking {some(map(repr, counts))} {verdict}")
+            caveat(f"taking {some(map(repr, counts))} {verdict}")
     spelling = {}
     for name in (name for names in groups for name in names):
         key = name_key(_composed(name))

@@ -5,11 +5,12 @@ from pathlib import Path
 import numpy as np
 
 from dgproto_algo.catalog import dataset_info, differences_from_official
+from dgproto_algo.caveats import caveat, incomplete, skipped
 from dgproto_algo.data.cache import Survey, cached_pixels, uncached_pixels
 from dgproto_algo.data.dataset import DomainData, Pixels
 from dgproto_algo.data.generated import generate
 from dgproto_algo.data.layout import Layout, read_layout
-from dgproto_algo.errors import UserError, some, warn
+from dgproto_algo.errors import UserError, some
 
 _MOST_LISTED = 100
 
@@ -45,9 +46,9 @@ def load_dataset(
             f"them, or pass --skip_unreadable:{list_faults(survey.unreadable)}"
         )
     if survey.unreadable and not quiet:
-        warn(f"skipping {len(survey.unreadable)} unreadable files:{list_faults(survey.unreadable)}")
+        caveat(skipped(len(survey.unreadable)), f":{list_faults(survey.unreadable)}")
     if survey.truncated:
-        warn(f"reading what there is of truncated files: {some(survey.truncated)}")
+        caveat("reading what there is of truncated files", f": {some(survey.truncated)}")
     data = _assemble(dataset, layout, pixels, survey)
     if 0 in data.sizes:
         raise UserError(
@@ -55,7 +56,7 @@ def load_dataset(
             f"{list_faults(survey.unreadable)}"
         )
     if data.differences and not quiet:
-        warn(f"this is not the complete {dataset}: {'; '.join(data.differences)}")
+        caveat(incomplete(dataset, data.differences))
     return data
 
 

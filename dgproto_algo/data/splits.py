@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from dgproto_algo.caveats import caveat
 from dgproto_algo.data.dataset import DomainData, Indices
-from dgproto_algo.errors import UserError, warn
+from dgproto_algo.errors import UserError
 from dgproto_algo.hparams import seed_hash
 from noise_protocols import corrupt_labels
 
@@ -42,12 +43,15 @@ class Splits:
     Attributes:
         parts: image numbers by ``(domain, part)``. Empty parts are left out.
         labels: every image's label as the run sees it, noise included.
+        labels_as_source: the labels with every ``in`` part corrupted, a held-out domain's too.
+            Leave-one-out selection validates on these. None unless validation is noisy.
     """
 
     sources: list[int]
     held_out: list[int]
     parts: dict[tuple[int, str], Indices]
     labels: Indices
+    labels_as_source: Indices | None = None
 
     def of_sources(self, part: str) -> list[tuple[int, str]]:
         return [(env, part) for env in self.sources if (env, part) in self.parts]
@@ -70,6 +74,7 @@ def make_splits(
     uda_fraction: float = 0,
 ) -> Splits:
     parts, labels = {}, data.labels.copy()
+    as_source = data.labels.copy() if hparams["noisy_val"] else None
     noisy_parts = ("in", "val") if hparams["noisy_val"] else ("in",)
     protocol = len(data.classes), hparams["noise_type"], hparams["noise_rate"]
     check_matrix_fits(matrix := hparams.get("noise_matrix"), len(data.classes))
@@ -82,8 +87,12 @@ def make_splits(
                 if env not in held_out and part in noisy_parts:
                     noise = noise_seed(seed, part)
                     labels[indices] = corrupt_labels(labels[indices], *protocol, noise, matrix)
+        if as_source is not None:
+            indices = split_domain(size, seed, False, holdout_fraction)["in"] + start
+            noise = noise_seed(seed, "in")
+            as_source[indices] = corrupt_labels(data.labels[indices], *protocol, noise, matrix)
     sources = [env for env in range(len(data.domains)) if env not in held_out]
-    return Splits(sources, sorted(held_out), parts, labels)
+    return Splits(sources, sorted(held_out), parts, labels, as_source)
 
 
 def check_splits(splits: Splits, data: DomainData) -> None:
@@ -95,7 +104,13 @@ def check_splits(splits: Splits, data: DomainData) -> None:
     for env in splits.sources:
         for part, use in (("val", "validation"), ("id", "ID accuracy")):
             if (env, part) not in splits.parts:
-                warn(f"{data.domains[env]} has too few images ({data.sizes[env]}) for {use}")
+                caveat(f"{data.domains[env]} has too few images ({data.sizes[env]}) for {use}")
+
+
+def real_noise_rate(splits: Splits, data: DomainData) -> float:
+    """Return the share of training labels that the noise changed."""
+    images = np.concatenate([splits.parts[part] for part in splits.of_sources("in")])
+    return float((splits.labels[images] != data.labels[images]).mean())
 
 
 def changed_labels(splits: Splits, data: DomainData) -> list[Sequence[object]]:

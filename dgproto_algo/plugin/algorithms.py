@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from dgproto_algo.catalog import ALGORITHMS
+from dgproto_algo.caveats import caveat
 from dgproto_algo.errors import UserError, warn
 from dgproto_algo.hparams import Hparams
 from dgproto_algo.hparams.resolve import domainbed_backbone
@@ -40,9 +41,10 @@ def _derive(ours: Any, module: ModuleType) -> type:
         ours.__init__(self, input_shape, num_classes, num_domains, _follow(input_shape, hparams))
         if script.running("train"):
             print(f"Backbone: {self.featurizer.origin}")
+            script.record_revision("algorithm", self.revision)
             self.warn_of_idle_losses()
             if (self.featurizer.mean, self.featurizer.std) != (Backbone.mean, Backbone.std):
-                warn(
+                caveat(
                     "DomainBed's loop normalises photographs as for ImageNet, which these weights "
                     "do not expect; `dgproto train` follows the backbone"
                 )

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import json
 import sys
 from collections.abc import Mapping
 from types import ModuleType
@@ -12,7 +13,7 @@ from dgproto_algo.catalog import ALGORITHMS, DATASETS
 from dgproto_algo.data.layout import dataset_root
 from dgproto_algo.errors import UserError, nearest, unknown, warn
 from dgproto_algo.hparams import HPARAMS, Hparams, Scope, parse_overrides
-from dgproto_algo.hparams.resolve import asks_for_noise, check_overrides, declared_for
+from dgproto_algo.hparams.resolve import GIVEN_TWICE, asks_for_noise, check_overrides, declared_for
 from dgproto_algo.hparams.spec import plain
 from dgproto_algo.plugin import script
 from dgproto_algo.plugin.algorithms import is_ours
@@ -64,8 +65,10 @@ def check_in_domainbed(algorithm: str, overrides: Hparams, registered: Mapping[s
 def _check_run(args: argparse.Namespace, registered: Mapping[str, Any]) -> None:
     """Check a run that uses any of our names or keys. Any other is left exactly as it was."""
     overrides: Hparams = {}
-    with contextlib.suppress(UserError):
-        overrides = parse_overrides(args.hparams)
+    given = _hparams_flags() or [args.hparams]
+    for text in given:
+        with contextlib.suppress(ValueError, TypeError):  # the script reports what is not JSON
+            overrides |= json.loads(text)
     strangers = [name for name in overrides if name not in registered]
     named = is_ours(args.algorithm) or args.dataset == "RotatedDigits"
     if not named and not any(name in OUR_KEYS for name in strangers):
@@ -73,13 +76,22 @@ def _check_run(args: argparse.Namespace, registered: Mapping[str, Any]) -> None:
             if match := nearest(name, OUR_KEYS, cutoff=0.8):
                 warn(f"{name!r} in --hparams has no effect; did you mean {match!r}?")
         return
-    script.report_errors_plainly()
+    script.claim_run(args)
+    if len(set(given)) > 1:
+        raise UserError(f"--hparams {GIVEN_TWICE}")
     check_in_domainbed(args.algorithm, parse_overrides(args.hparams), registered)
     if args.data_dir is None and not any(word.startswith("--datas") for word in sys.argv):
         args.dataset = "RotatedDigits"  # its default, RotatedMNIST, would fail without a folder
         print("Neither --dataset nor --data_dir is given: training on RotatedDigits")
     _check_names(args)
     print(f"Harness: DomainBed's own loop, with the dgproto {__version__} plugin")
+
+
+def _hparams_flags() -> list[str]:
+    """Return every value of ``--hparams``. The script keeps the last one only."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--hparams", action="append", default=[])
+    return parser.parse_known_args()[0].hparams
 
 
 def _check_names(args: argparse.Namespace) -> None:

@@ -14,23 +14,33 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from dgproto_algo.caveats import caveat, noise_far_from
 from dgproto_algo.data.splits import check_matrix_fits, noise_seed
 from dgproto_algo.errors import UserError
-from dgproto_algo.hparams import Hparams
+from dgproto_algo.hparams import HPARAMS, Hparams, Scope
 from dgproto_algo.hparams.declarations import NOISE_KEYS
 from dgproto_algo.hparams.resolve import asks_for_noise, check_overrides
 from dgproto_algo.plugin import script
+from dgproto_algo.plugin.classes import check_classes
 from dgproto_algo.results.runfiles import RunFolder
-from noise_protocols import NoisyDataset, labels_of
+from noise_protocols import NoisyDataset, labels_of, protocols
+
+# Outside DomainBed's script, they are the only sign that a dataset is for one of our algorithms.
+_OUR_ALGORITHMS_KEYS = {n for n, h in HPARAMS.items() if h.algorithm and h.scope != Scope.DOMAINBED}
 
 
 @dataclass
 class _Noise:
-    """One dataset's noise settings, and the rows of its ``noise.csv`` by domain."""
+    """One dataset's noise settings, and the rows of its ``noise.csv`` by domain.
+
+    ``counts`` holds the wrong and all training labels of each of the ``sources`` split so far.
+    """
 
     num_classes: int
     settings: Hparams
     data_dir: Any
+    sources: int
+    counts: dict[str, tuple[int, int]] = field(default_factory=dict)
     rows: dict[str, list[Sequence[object]]] = field(default_factory=dict)
 
 
@@ -65,6 +75,12 @@ class SourceDomain:
             )
             changes |= {keys[at]: int(noisy.targets[at]) for at in noisy.changed}
         self._record(labels, dict(sorted(changes.items())))
+        counts = self.noise.counts
+        counts[self.name] = len(parts["in"].changed), len(parts["in"])
+        if len(counts) == self.noise.sources:
+            wrong, total = map(sum, zip(*counts.values(), strict=True))
+            if far := noise_far_from(settings["noise_rate"], wrong / max(total, 1)):
+                caveat(far)
         return parts["val"], parts["in"]
 
     def _record(self, labels: Any, changes: dict[int, int]) -> None:
@@ -108,7 +124,12 @@ def _mark_when_built(dataset_class: Any) -> None:
         original(self, *args, **kwargs)
         given = dict(zip(("root", "test_envs", "hparams"), args, strict=False)) | kwargs
         hparams, outermost = given.get("hparams"), type(self).__init__ is __init__
-        if outermost and isinstance(hparams, dict) and asks_for_noise(hparams):
+        if not outermost or not isinstance(hparams, dict):
+            return
+        noisy = asks_for_noise(hparams)
+        if noisy or script.claimed() or not _OUR_ALGORITHMS_KEYS.isdisjoint(hparams):
+            check_classes(self)
+        if noisy:
             _mark(self, given.get("root"), given["test_envs"], hparams)
 
     dataset_class.__init__ = __init__
@@ -120,7 +141,9 @@ def _mark(dataset: Any, root: Any, test_envs: list[int], hparams: Hparams) -> No
     check_matrix_fits(settings.get("noise_matrix"), dataset.num_classes)
     if "noise_matrix" in settings:  # so that the run's records hold the numbers, not a file's name
         hparams["noise_matrix"] = settings["noise_matrix"]
-    noise = _Noise(dataset.num_classes, settings, root)
+    script.record_revision("noise", protocols.REVISIONS[settings["noise_type"]])
+    sources = sum(env not in test_envs for env in range(len(dataset)))
+    noise = _Noise(dataset.num_classes, settings, root, sources)
     names = dict(enumerate(dataset.ENVIRONMENTS or ()))
     dataset.datasets = domains = list(dataset)
     for env, domain in enumerate(domains):

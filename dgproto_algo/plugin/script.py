@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from types import TracebackType
 
+from dgproto_algo.caveats import record_caveats_in
 from dgproto_algo.errors import DgprotoError
 
 
@@ -17,6 +18,25 @@ def running(script: str) -> bool:
 def train_args() -> argparse.Namespace | None:
     """Return the flags of DomainBed's ``train.py``, which keeps them in a global."""
     return getattr(sys.modules["__main__"], "args", None) if running("train") else None
+
+
+def claim_run(args: argparse.Namespace) -> None:
+    """Mark the run as one that uses something of ours.
+
+    The script copies its flags into every record, so the run's revisions and caveats go there.
+    """
+    args.dgproto = {"format": 1, "revisions": {}, "caveats": []}
+    record_caveats_in(args.dgproto["caveats"])
+    report_errors_plainly()
+
+
+def claimed() -> bool:
+    return hasattr(train_args(), "dgproto")
+
+
+def record_revision(part: str, number: int) -> None:
+    if added := getattr(train_args(), "dgproto", None):
+        added["revisions"][part] = [number]
 
 
 def report_errors_plainly() -> None:

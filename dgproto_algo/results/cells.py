@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean, pstdev, stdev
 
 from dgproto_algo.catalog import ALGORITHMS
+from dgproto_algo.caveats import tally
 from dgproto_algo.hparams.resolve import declared_values
 from dgproto_algo.results.reading import OPTIMISER_KEYS
 from dgproto_algo.results.selection import SELECTIONS, HeldOut, Pick, Picks
@@ -114,11 +115,19 @@ def build_rows(picks: Picks, metrics: Sequence[str] = TEST_METRICS) -> list[Row]
         if any(getattr(pick, metric) is not None for pick in chosen.values())
         and (name, metric) != ("oracle", "val")  # which is on the held-out domain
     }
+    # ERM's revision has nothing to do with another algorithm's. The latest is the control.
+    controls = {
+        (_without_revision(setting, "algorithm"), name, metric): rows[setting, name, metric]
+        for setting, name, metric in sorted(rows, key=lambda key: _recency(key[0]))
+        if setting.algorithm == "ERM"
+    }
     for (setting, name, metric), row in rows.items():
-        erm = next(filter(None, (rows.get((s, name, metric)) for s in _controls(setting))), None)
+        found = (controls.get((control, name, metric)) for control in _controls(setting))
+        erm = next(filter(None, found), None)
         clean = rows.get((replace(setting, noise=Noise()), name, metric))
         averaging = tuple(pair for pair in setting.method if pair[0] in AVERAGING)
-        plain = rows.get((replace(setting, method=averaging), name, metric))
+        uncleaned = replace(_without_revision(setting, "judge"), method=averaging)
+        plain = rows.get((uncleaned, name, metric))
         for domain, cell in row.cells().items():
             if plain and plain is not row:
                 cell.versus_plain = paired(cell, plain.cells()[domain])
@@ -137,7 +146,19 @@ def _controls(setting: Setting) -> list[Setting]:
     """Return the ERM settings, cleaned alike, to compare with: one that averages alike first."""
     averaged = {*CLEANING, *AVERAGING} - {"members"}
     methods = [tuple(p for p in setting.method if p[0] in keys) for keys in (averaged, CLEANING)]
+    setting = _without_revision(setting, "algorithm")
     return [replace(setting, algorithm="ERM", method=method) for method in methods]
+
+
+def _without_revision(setting: Setting, part: str) -> Setting:
+    kept = tuple(pair for pair in setting.revisions if pair[0] != f"{part} revision")
+    return replace(setting, revisions=kept)
+
+
+def _recency(setting: Setting) -> int:
+    """Return the algorithm's revision, or 0 if it is mixed."""
+    text = dict(setting.revisions).get("algorithm revision", "1")
+    return int(text) if text.isdecimal() else 0
 
 
 def _row(
@@ -167,12 +188,10 @@ def _caveats(
     setting: Setting, selection: str, chosen: dict[tuple[int, HeldOut], Pick]
 ) -> list[str]:
     counts = [pick.candidates for pick in chosen.values()]
-    runs = [run for pick in chosen.values() for run in pick.runs]
-    caveats = []
-    if runs[0].differences:
-        caveats.append(f"not the complete {setting.dataset}: {'; '.join(runs[0].differences)}")
-    if stuck := sum(run.selections.get(selection, {}).get("converged") is False for run in runs):
-        caveats.append(f"SWAD found no valley in {stuck} of {len(runs)} runs")
+    runs = list({run.path: run for pick in chosen.values() for run in pick.runs}.values())
+    caveats = tally([[c for c in run.caveats if c.selection in (None, selection)] for run in runs])
+    if any(pick.clean_validation for pick in chosen.values()):
+        caveats.append("the runs have noisy_val, but this selection validates on clean labels")
     if max(counts) > 1:
         number = f"{min(counts)} to {max(counts)}" if min(counts) < max(counts) else max(counts)
         caveats.append(f"each figure is selected from {number} hyper-parameter draws")
@@ -199,4 +218,5 @@ def _order(row: Row) -> tuple[object, ...]:
         setting.algorithm,
         -len(setting.method) if setting.variant != setting.algorithm else len(setting.method),
         repr(setting.method),
+        setting.revisions,
     )

@@ -1,5 +1,6 @@
 """The table that closes a run."""
 
+from dgproto_algo.results.provenance import caveats_of
 from dgproto_algo.results.runfiles import Record
 from dgproto_algo.results.text import aligned
 
@@ -22,4 +23,5 @@ def closing_table(summary: Record) -> str:
         )
     held_out = [summary["domains"][env] for env in summary["args"]["test_envs"]]
     heading = f"OOD is on {', '.join(held_out)}" if held_out else "no domain is held out"
-    return f"Accuracy in %; {heading}\n{aligned(rows, left=2)}"
+    notes = [f"Note: {said}." for said in caveats_of(summary)]
+    return "\n".join([f"Accuracy in %; {heading}", aligned(rows, left=2), *notes])

@@ -8,11 +8,14 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
+from dgproto_algo.caveats import as_records
 from dgproto_algo.errors import UserError, some
+from dgproto_algo.results.provenance import caveats_of, merged_revisions, revisions_of
 from dgproto_algo.results.runfiles import Record, RunFolder, read_json
 
 # Members with another trial seed or split would have trained on this one's test images.
 _SHARED_ARGS = ("dataset", "test_envs", "trial_seed", "holdout_fraction", "uda_holdout_fraction")
+_MEMBER_ARGS = (*_SHARED_ARGS, "algorithm", "seed", "steps", "checkpoint_freq")
 _SHARED_HPARAMS = ("noise_type", "noise_rate", "noise_matrix", "noisy_val")
 _COPIED = ("fingerprint", "weights_digest", "classes", "domains", "sizes", "differences")
 _FIGURES = {"val": "val", "id": "id", "in": "ood"}
@@ -29,14 +32,63 @@ def ensemble_name(algorithms: Sequence[str], selection: str) -> str:
 def score_ensemble(
     members: Sequence[RunFolder], output: RunFolder, selection: str = "eoa"
 ) -> Record:
-    """Sum the logits of each member's ``selection``, write ``output``, and return its summary."""
+    """Sum the logits of each member's ``selection``, write ``output``, and return its summary.
+
+    An earlier score of the same members is replaced: they may have been retrained since.
+    """
+    summary = _summary(members, output, selection)
+    with output.locked():
+        if output.done.exists() or output.settings.exists() or output.records.exists():
+            stored = read_json(output.summary) if output.summary.exists() else {}
+            if not _same_ensemble(stored, summary):
+                raise UserError(f"{output.path} holds a different run; choose another --output_dir")
+        output.write_json(output.summary, summary)
+        output.mark_done()
+    return summary
+
+
+def members_retrained(folder: RunFolder, stored: Record) -> bool:
+    """Say whether an ensemble's members, if they are still at hand, now give another result."""
+    paths = [os.path.normpath(folder.path / member["run"]) for member in stored["members"]]
+    try:
+        now = _summary(list(map(RunFolder, paths)), folder, next(iter(stored["selections"])))
+    except UserError:
+        return False
+    results = [(s["selections"], s["fingerprint"], revisions_of(s)) for s in (stored, now)]
+    return _same_ensemble(stored, now) and results[0] != results[1]
+
+
+def _same_ensemble(stored: Record, summary: Record) -> bool:
+    """Where the data lies does not count, nor does a key that one release lacked."""
+
+    def same(old: Record, new: Record) -> bool:
+        keys = (old["hparams"].keys() & new["hparams"].keys()) - {"weights"}
+        return (
+            old["run"] == new["run"]
+            and all(old["args"][name] == new["args"][name] for name in _MEMBER_ARGS)
+            and all(old["hparams"][key] == new["hparams"][key] for key in keys)
+        )
+
+    return (
+        len(stored.get("members", ())) == len(summary["members"])
+        and stored["selections"].keys() == summary["selections"].keys()
+        and all(map(same, stored["members"], summary["members"]))
+    )
+
+
+def _summary(members: Sequence[RunFolder], output: RunFolder, selection: str) -> Record:
     if len(members) < 2:
         raise UserError("an ensemble takes at least two runs")
     summaries = [_member_summary(member, selection) for member in members]
     _check_members(members, summaries)
     first = summaries[0]
     algorithm = ensemble_name([s["args"]["algorithm"] for s in summaries], selection)
-    summary = {name: first[name] for name in _COPIED} | {
+    caveats = {
+        c.text: c for s in summaries for c in caveats_of(s) if c.selection in (None, selection)
+    }
+    return {name: first[name] for name in _COPIED} | {
+        "revisions": merged_revisions(map(revisions_of, summaries)),
+        "caveats": as_records(caveats.values()),
         "args": first["args"] | {"algorithm": algorithm, "output_dir": str(output.path)},
         "hparams": first["hparams"],
         "members": [
@@ -46,14 +98,6 @@ def score_ensemble(
         ],
         "selections": {selection: _figures(members, selection, first["domains"])},
     }
-    with output.locked():
-        if output.done.exists() or output.settings.exists() or output.records.exists():
-            stored = read_json(output.summary) if output.summary.exists() else {}
-            if any(stored.get(name) != summary[name] for name in ("members", "selections")):
-                raise UserError(f"{output.path} holds a different run; choose another --output_dir")
-        output.write_json(output.summary, summary)
-        output.mark_done()
-    return summary
 
 
 def _member_summary(member: RunFolder, selection: str) -> Record:
@@ -73,7 +117,7 @@ def _check_members(members: Sequence[RunFolder], summaries: list[Record]) -> Non
         return (
             {name: summary["args"][name] for name in _SHARED_ARGS}
             | {name: summary["hparams"].get(name) for name in _SHARED_HPARAMS}
-            | {"data": summary["fingerprint"]}
+            | {"data": summary["fingerprint"], "noise revision": revisions_of(summary).get("noise")}
         )
 
     seen: list[Any] = []
@@ -84,7 +128,9 @@ def _check_members(members: Sequence[RunFolder], summaries: list[Record]) -> Non
                 "share their data, splits and labels"
             )
         identity = [summary["args"][name] for name in ("algorithm", "seed", "steps")]
-        if (identity := [*identity, summary["hparams"]]) in seen:
+        # Keeping a further average does not make another model.
+        training = {k: v for k, v in summary["hparams"].items() if k not in ("swad", "eoa")}
+        if (identity := [*identity, training]) in seen:
             raise UserError(f"{member.path} repeats another member; give each its own --seed")
         seen.append(identity)
 

@@ -4,14 +4,19 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
+from dgproto_algo.caveats import as_records
 from dgproto_algo.errors import UserError
 from dgproto_algo.hparams import Hparams, parse_overrides
+from dgproto_algo.results.provenance import caveats_of, revisions_of
 from dgproto_algo.results.runfiles import FORMAT, Record, RunFolder, read_json
 
 SUFFIX = ".runs.jsonl"
 
 _PLACES = ("data_dir", "output_dir", "cache_dir")
-_KEPT = ("fingerprint", "weights_digest", "domains", "differences", "cleaning", "seconds", "device")
+_KEPT = (
+    *("fingerprint", "weights_digest", "domains", "differences"),
+    *("real_noise_rate", "cleaning", "seconds", "device"),
+)
 
 
 def has_suffix(name: str) -> bool:
@@ -23,6 +28,7 @@ def portable(folder: RunFolder) -> Record:
     summary = read_json(folder.summary)
     record = {"format": FORMAT, "name": folder.path.resolve().name} | _settings(summary)
     record |= {name: summary[name] for name in _KEPT if name in summary}
+    record |= {"revisions": revisions_of(summary), "caveats": as_records(caveats_of(summary))}
     record["selections"] = {
         name: {key: value for key, value in chosen.items() if not key.endswith("_by_domain")}
         for name, chosen in summary["selections"].items()

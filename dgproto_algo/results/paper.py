@@ -2,7 +2,7 @@
 
 import csv
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import resources
 from statistics import fmean
 
@@ -58,7 +58,7 @@ def paper_cells() -> list[PaperCell]:
 
 
 def _column(row: Row) -> Column:
-    return Column(row.setting.dataset, row.metric, row.setting.noise)
+    return Column(row.setting.dataset, row.metric, replace(row.setting.noise, revision=""))
 
 
 def matches(number: int, rows: list[Row]) -> list[tuple[Row, PaperCell]]:
@@ -90,7 +90,14 @@ def paper_tables(number: int, rows: list[Row], style: Style, with_paper: bool) -
 
 
 def _tuning(row: Row) -> Pairs:
-    return tuple(p for p in row.setting.tuning if row.setting.algorithm != "EoA" or p not in _EOA)
+    """Return what sets a row apart from the others of its method, and so gives it its own line."""
+    setting, noise = row.setting, row.setting.noise.revision
+    own = tuple(p for p in setting.tuning if setting.algorithm != "EoA" or p not in _EOA)
+    return own + setting.revisions + (("noise revision", noise),) * bool(noise)
+
+
+def _line(method: str, tuning: Pairs) -> str:
+    return f"{method} ({pairs_text(tuning)})" if tuning else method
 
 
 def _table(number: int, rows: list[Row], recipe: Pairs, style: Style, with_paper: bool) -> Table:
@@ -110,7 +117,7 @@ def _table(number: int, rows: list[Row], recipe: Pairs, style: Style, with_paper
         for tuning in [tuning for name, tuning in lines if name == method] or [()]:
             ours = {_column(row): row.average for row in lines.get((method, tuning), [])}
             texts = _our_texts(number, [ours.get(column) for column in columns], style)
-            body.append([f"{method} ({pairs_text(tuning)})" if tuning else method, *marks, *texts])
+            body.append([_line(method, tuning), *marks, *texts])
         if with_paper:
             printed = {cell.column: cell for cell in cells if cell.method == method}
             texts = _printed_texts(number, [printed[column] for column in columns], style)
@@ -153,11 +160,12 @@ def _printed_texts(number: int, cells: list[PaperCell], style: Style) -> list[st
 def _notes(number: int, rows: list[Row], recipe: Pairs, with_paper: bool) -> list[str]:
     notes = [f"{ABSENT} stands where there is no finished run."]
     if recipe:
-        notes.append(f"Unlike the paper's recipe: {pairs_text(recipe)}.")
+        notes.append(f"Departures from the paper's recipe: {pairs_text(recipe)}.")
     if any(row.average.trials and len(row.average.trials) != TRIALS for row in rows):
         notes.append(f"The paper has {TRIALS} trials in each cell.")
     notes += row_notes(
-        rows, lambda r: f"{r.setting.variant}, {r.setting.dataset}, {r.setting.noise}"
+        rows,
+        lambda r: f"{_line(r.setting.variant, _tuning(r))}, {r.setting.dataset}, {r.setting.noise}",
     )
     if with_paper:
         notes.append(

@@ -2,6 +2,9 @@
 
 import base64
 import io
+import re
+import textwrap
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,18 +12,33 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.font_manager import get_font_names
 
+from dgproto_algo.errors import some, warn
 from dgproto_algo.results.cells import CONFIDENCE, Row
 from dgproto_algo.results.runfiles import CURVE_BOOKKEEPING, Record
 from dgproto_algo.results.selection import SELECTIONS
 from dgproto_algo.results.setting import Noise
-from dgproto_algo.results.tables import grouped, labelled
+from dgproto_algo.results.tables import grouped, labelled, row_notes
 
 _MARKERS = "osD^vP*X<>"
+_MISSING_GLYPH = r"Glyph (\d+) .*missing from"
 
-# A name with dollar signs in it is text, not mathematics.
+# Matplotlib's own font has no Chinese, Japanese or Korean. It falls back on those installed.
+_CJK_FONTS = (
+    *("Noto Sans CJK JP", "Noto Sans CJK SC", "Source Han Sans", "WenQuanYi Micro Hei"),
+    *("WenQuanYi Zen Hei", "Droid Sans Fallback", "Arial Unicode MS", "Hiragino Sans"),
+)
 _plain = matplotlib.rc_context(
-    {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+    {
+        "text.parse_math": False,  # a name with dollar signs in it is text
+        "font.family": [
+            *matplotlib.rcParams["font.family"],
+            *sorted({*_CJK_FONTS} & {*get_font_names()}, key=_CJK_FONTS.index),
+        ],
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+    }
 )
 
 
@@ -32,6 +50,14 @@ def _panels(rows: int, columns: int, width: float, height: float) -> tuple[Figur
 def _look(index: int) -> dict[str, str]:
     """Return a colour and a marker that together stay distinct for a hundred series."""
     return {"color": f"C{index % 10}", "marker": _MARKERS[(index + index // 10) % 10]}
+
+
+def _add_notes(figure: Figure, rows: list[Row]) -> None:
+    """Write below a figure what a table of the same rows would note."""
+    labels, _ = labelled([row.setting for row in rows])
+    width = int(15 * figure.get_figwidth())
+    notes = [textwrap.fill(note, width) for note in row_notes(rows, lambda r: labels[r.setting])]
+    figure.text(0.01, 0, "\n".join(notes), va="top", fontsize="x-small")
 
 
 @_plain
@@ -64,6 +90,7 @@ def noise_figure(rows: list[Row], spread: str) -> Figure | None:
             panel.set(xlabel=f"noise rate ({name})", ylabel=f"{metric.upper()} accuracy (%)")
     figure.legend(handles.values(), handles.keys(), loc="outside right center", frameon=False)
     figure.suptitle(f"{rows[0].setting.dataset}; selection: {SELECTIONS[rows[0].selection]}")
+    _add_notes(figure, rows)
     return figure
 
 
@@ -82,6 +109,7 @@ def difference_figure(rows: list[Row]) -> Figure | None:
     panel.set_yticks(range(len(gaps)), list(labels.values()))
     panel.set_ylim(len(gaps) - 0.5, -0.5)
     panel.set_xlabel(f"OOD accuracy minus ERM's, in points, with {CONFIDENCE:.0%} interval")
+    _add_notes(figure, [row for row in rows if row.metric == "ood"])
     figure.suptitle(f"{rows[0].setting.dataset}; selection: {SELECTIONS[rows[0].selection]}")
     return figure
 
@@ -171,7 +199,20 @@ def contact_sheet(images: Any, captions: Sequence[str], title: str) -> Figure:
 
 @_plain
 def save(figure: Figure, target: Any, format: str | None = None) -> None:
-    figure.savefig(target, format=format, dpi=130)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", _MISSING_GLYPH)
+        figure.savefig(target, format=format, dpi=130, bbox_inches="tight")
+    missing: dict[str, None] = {}
+    for warning in caught:
+        if found := re.match(_MISSING_GLYPH, str(warning.message)):
+            missing[chr(int(found[1]))] = None
+        else:
+            warn(str(warning.message))
+    if missing:
+        warn(
+            f"the figure's fonts lack {some(missing)}. Install Noto Sans CJK, or name a font in "
+            f"matplotlibrc's font.family, and delete {matplotlib.get_cachedir()}/fontlist-*.json"
+        )
 
 
 def data_url(figure: Figure) -> str:

@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,9 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dgproto_algo.catalog import DATASETS
+from dgproto_algo.caveats import Caveat, from_records
 from dgproto_algo.errors import UserError, some, warn
 from dgproto_algo.hparams.spec import integer
 from dgproto_algo.results import figures
+from dgproto_algo.results.provenance import caveats_of
 from dgproto_algo.results.runfiles import Record, RunFolder, check_format, read_json, read_lines
 from dgproto_algo.results.setting import Pairs, Setting, setting_of
 
@@ -33,6 +36,7 @@ class FinishedRun:
         in_acc, out_acc: ``[records, domains]``; NaN where a figure is missing or void.
         every_step: whether the records cover every checkpoint.
         selections: the summary's, for our runs.
+        noisy_in_acc: like ``in_acc``, for a held-out pair scored against noisy labels.
     """
 
     path: str
@@ -49,6 +53,14 @@ class FinishedRun:
     selections: dict[str, Record] = field(default_factory=dict)
     differences: tuple[str, ...] = ()
     seed: int | None = None
+    caveats: list[Caveat] = field(default_factory=list)
+    noisy_in_acc: NDArray[np.float64] | None = None
+
+    @property
+    def identity(self) -> object:
+        """What the run was asked to do. A copy has the same, and so has a rerun."""
+        asked = self.setting, self.pinned, self.trial, self.held_out, self.hparams_seed, self.seed
+        return *asked, *self.selections
 
 
 @dataclass
@@ -56,6 +68,7 @@ class Found:
     runs: list[FinishedRun] = field(default_factory=list)
     unfinished: list[str] = field(default_factory=list)
     damaged: list[str] = field(default_factory=list)
+    copies: list[str] = field(default_factory=list)
 
 
 def find_runs(input_dirs: Iterable[str | os.PathLike[str]]) -> Found:
@@ -77,8 +90,13 @@ def find_runs(input_dirs: Iterable[str | os.PathLike[str]]) -> Found:
             saved += [Path(path, name) for name in sorted(files) if figures.has_suffix(name)]
             if not _MARKERS.isdisjoint(files):
                 _read_into(found, RunFolder(path))
-    for file in saved:
-        _add_saved(found, _read_figures(file))
+    folders, found.runs = found.runs, []
+    _add_new(found, folders)
+    in_folders = {run.identity for run in found.runs}
+    for file in dict.fromkeys(saved):
+        _add_saved(found, _read_figures(file), in_folders)
+    if found.copies:
+        warn(f"leaving out {len(found.copies)} copies of other runs: {some(found.copies, 3)}")
     if found.unfinished:
         warn(f"leaving out {len(found.unfinished)} unfinished runs: {some(found.unfinished, 3)}")
     return found
@@ -93,18 +111,30 @@ def _folders(root: Path, seen: set[str]) -> Iterator[tuple[str, list[str]]]:
         seen.add(real)
 
 
-def _add_saved(found: Found, saved: list[FinishedRun]) -> None:
-    """Count no run twice: a file of figures may lie beside the runs that it was made of."""
-
-    def identity(run: FinishedRun) -> object:
-        return run.setting, run.trial, run.held_out, run.hparams_seed, run.seed, *run.selections
-
-    known = {identity(run): run for run in found.runs}
-    for run in saved:
-        if (same := known.get(identity(run))) is None:
+def _add_new(found: Found, runs: list[FinishedRun]) -> None:
+    """Add these runs, except any that repeats an earlier one's settings, seeds and figures."""
+    seen = set()
+    for run in runs:
+        content = run.identity, repr(run.selections), run.in_acc.tobytes(), run.out_acc.tobytes()
+        if content in seen:
+            found.copies.append(run.path)
+        else:
             found.runs.append(run)
-        elif same.selections != run.selections:
-            warn(f"{run.path} has other figures than {same.path}; using the latter")
+        seen.add(content)
+
+
+def _add_saved(found: Found, saved: list[FinishedRun], in_folders: set[object]) -> None:
+    """Count no run twice: a file of figures may lie beside the runs that it was made of."""
+    known = defaultdict(list)
+    for run in found.runs:
+        known[run.identity].append(run)
+    for run in saved:
+        same = known.get(run.identity, [])
+        if same and all(other.selections != run.selections for other in same):
+            warn(f"{run.path} has other figures than {same[0].path}; using the latter")
+        elif same and run.identity not in in_folders:
+            found.copies.append(run.path)
+    _add_new(found, [run for run in saved if run.identity not in known])
 
 
 def _read_figures(file: Path) -> list[FinishedRun]:
@@ -143,7 +173,19 @@ def _read_ours(folder: RunFolder) -> FinishedRun:
             records = _whole_attempt(folder, summary["selections"]["last"]["step"] + 1)
         except (UserError, KeyError, TypeError) as error:
             warn(f"skipping {folder.records} and using the summary alone: {error}")
-    return _ours(folder, summary, records)
+    run = _ours(folder, summary, records)
+    if "members" in summary:
+        from dgproto_algo.results.ensemble import members_retrained
+
+        if members_retrained(folder, summary):
+            _note(run, "the ensemble's members were retrained after it was scored; score it again")
+    return run
+
+
+def _note(run: FinishedRun, text: str, where: object = None) -> None:
+    """Warn of what bears on a run's figures and shows only when it is read."""
+    warn(f"{where or run.path}: {text}")
+    run.caveats.append(Caveat(text))
 
 
 def _ours(folder: RunFolder, summary: Record, records: list[Record]) -> FinishedRun:
@@ -157,6 +199,7 @@ def _ours(folder: RunFolder, summary: Record, records: list[Record]) -> Finished
             k: chosen.get(k) for k in ("val_acc", "id_acc", "ood_acc", "converged")
         }
     run.differences = tuple(summary.get("differences", ()))
+    run.caveats = caveats_of(summary)
     return run
 
 
@@ -169,7 +212,13 @@ def _read_domainbeds(folder: RunFolder) -> FinishedRun:
     info = DATASETS.get(first["args"]["dataset"])
     known = info.domains if info and len(info.domains) == count else ()
     domains = known or tuple(f"env{env}" for env in range(count))
-    return _finished(folder, first, records, domains, records[-1]["step"] + 1)
+    added = first["args"].get("dgproto", {})  # by the plugin, to a run that uses anything of ours
+    source = first | {"revisions": added.get("revisions", {})}
+    run = _finished(folder, source, records, domains, records[-1]["step"] + 1)
+    run.caveats = from_records(added.get("caveats", ()))
+    if np.isnan(run.out_acc).any():
+        _note(run, "steps with NaN or missing figures could not be selected", folder.records)
+    return run
 
 
 def _whole_attempt(folder: RunFolder, steps: int | None) -> list[Record]:
@@ -211,15 +260,13 @@ def _finished(
     # A diverged model still predicts some class, and so has an accuracy.
     losses = {key for record in records[:1] + records[-1:] for key in record if "loss" in key}
     table[[not math.isfinite(sum(r.get(key) or 0 for key in losses)) for r in records]] = np.nan
-    if "fingerprint" not in source and np.isnan(table[:, len(domains) :]).any():
-        warn(f"{folder.records} has NaN or missing figures; those steps cannot be selected")
-    hparams = source.get("hparams", {})
+    hparams, held_out = source.get("hparams", {}), tuple(sorted(map(int, args["test_envs"])))
     return FinishedRun(
         path=str(folder.path),
         setting=setting,
         pinned=pinned,
         trial=int(args["trial_seed"]),
-        held_out=tuple(sorted(map(int, args["test_envs"]))),
+        held_out=held_out,
         hparams_seed=int(args["hparams_seed"]),
         optimiser=tuple(hparams.get(name) for name in OPTIMISER_KEYS),
         steps=[record["step"] for record in records],
@@ -227,4 +274,14 @@ def _finished(
         out_acc=table[:, len(domains) :],
         every_step=True,
         seed=args.get("seed"),
+        noisy_in_acc=_noisy_table(records, held_out, len(domains)),
     )
+
+
+def _noisy_table(
+    records: list[Record], held_out: tuple[int, ...], count: int
+) -> NDArray[np.float64] | None:
+    keys = [f"env{env}_noisy_in_acc" for env in range(count)]
+    if len(held_out) != 2 or not records or not all(keys[held_out[0]] in r for r in records):
+        return None
+    return np.array([[record.get(key) for key in keys] for record in records], dtype=float)

@@ -102,7 +102,12 @@ class Report:
         return writers.get(format, formats.as_latex)(tables, preface)
 
     def _census(self) -> str:
-        left_out = {"unfinished": self.found.unfinished, "damaged": self.found.damaged}
+        found = self.found
+        left_out = {
+            "unfinished": found.unfinished,
+            "damaged": found.damaged,
+            "copied": found.copies,
+        }
         counts = " and ".join(f"{len(runs)} {kind}" for kind, runs in left_out.items() if runs)
         return f"{len(self.found.runs)} finished runs" + (
             f"; {counts} left out." if counts else "."

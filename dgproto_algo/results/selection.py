@@ -1,12 +1,13 @@
 """Choose one result for each setting, trial and held-out domain, by each selection method."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dgproto_algo.errors import some, warn
 from dgproto_algo.results.reading import FinishedRun
@@ -22,18 +23,23 @@ SELECTIONS = {
 }
 
 HeldOut = tuple[int, ...]
-Pairs = dict[tuple[int, int, HeldOut], FinishedRun]  # by trial, search seed and the two held out
+# By trial, search seed and the two held-out domains. Repeats differ in ``--seed``.
+Pairs = dict[tuple[int, int, HeldOut], list[FinishedRun]]
 
 
 @dataclass(frozen=True)
 class Pick:
-    """A selected model's accuracies from 0 to 1, the runs behind them, and its rivals' number."""
+    """A selected model's accuracies from 0 to 1, the runs behind them, and its rivals' number.
+
+    ``clean_validation`` marks a pick that clean labels made, though its runs have ``noisy_val``.
+    """
 
     val: float
     ood: float | None
     id: float | None
     runs: tuple[FinishedRun, ...]
     candidates: int = 1
+    clean_validation: bool = False
 
 
 # For a setting and a selection method: the pick of each trial and held-out domain.
@@ -45,14 +51,23 @@ def select(runs: list[FinishedRun]) -> Picks:
     for setting, members in _by_setting(runs):
         paired = [run for run in members if len(run.held_out) == 2 and run.every_step]
         others = [run for run in members if len(run.held_out) != 2 or not run.every_step]
-        pairs = {(run.trial, run.hparams_seed, run.held_out): run for run in paired}
-        _select_among(others, setting, pairs, picks)
-        if (setting, "leave_one_out") not in picks:  # then the pairs are an experiment of their own
-            _select_among(paired, setting, {}, picks)
+        pairs: Pairs = defaultdict(list)
+        for run in paired:
+            pairs[run.trial, run.hparams_seed, run.held_out].append(run)
+        if "leave_one_out" not in _select_among(others, setting, dict(pairs), picks):
+            _select_among(paired, setting, {}, picks)  # the pairs are an experiment of their own
     return dict(picks)
 
 
-def _select_among(runs: list[FinishedRun], setting: Setting, pairs: Pairs, picks: Picks) -> None:
+def _select_among(
+    runs: list[FinishedRun], setting: Setting, pairs: Pairs, picks: Picks
+) -> set[str]:
+    """Add to ``picks``, and return the selection methods that found a result."""
+    noisy_pairs = setting.noise.noisy_val and all(
+        run.noisy_in_acc is not None for repeats in pairs.values() for run in repeats
+    )
+    on_clean_labels = ("oracle",) if noisy_pairs else ("oracle", "leave_one_out")
+    found = set()
     slots: dict[tuple[int, HeldOut], list[FinishedRun]] = defaultdict(list)
     for run in runs:
         slots[run.trial, run.held_out].append(run)
@@ -62,8 +77,18 @@ def _select_among(runs: list[FinishedRun], setting: Setting, pairs: Pairs, picks
             own = replace(setting, recipe=(*setting.recipe, ("domains_held_out", len(held_out))))
         groups = _repeats(candidates)
         for name in SELECTIONS:
-            if pick := _best(groups, partial(_pick, name, pairs=pairs)):
+            pick = _best(groups, partial(_pick, name, pairs=pairs, noisy_pairs=noisy_pairs))
+            if pick is None:
+                continue
+            found.add(name)
+            if own.noise.noisy_val and name in on_clean_labels:
+                # noisy_val leaves training alone, so this measures the setting without it.
+                true = replace(own, noise=replace(own.noise, noisy_val=False))
+                moved = replace(pick, clean_validation=True)
+                picks[true, name].setdefault((trial, held_out), moved)
+            else:
                 picks[own, name][trial, held_out] = pick
+    return found
 
 
 def _by_setting(runs: list[FinishedRun]) -> Iterator[tuple[Setting, list[FinishedRun]]]:
@@ -89,27 +114,50 @@ def _repeats(candidates: list[FinishedRun]) -> list[list[FinishedRun]]:
 
 def _best(groups: list[list[FinishedRun]], of: Callable[[FinishedRun], Pick | None]) -> Pick | None:
     """Average repeats, since choosing among seeds would favour whoever ran more; then choose."""
-
-    def mean(values: list[float | None]) -> float | None:
-        known = [value for value in values if value is not None]
-        return fmean(known) if known else None
-
     rivals = [
-        Pick(
-            fmean(pick.val for pick in picks),
-            mean([pick.ood for pick in picks]),
-            mean([pick.id for pick in picks]),
-            tuple(run for pick in picks for run in pick.runs),
-        )
+        pick
         for group in groups
-        if (picks := [pick for run in group if (pick := of(run))])
+        if (pick := _mean(_mean(map(of, reruns)) for reruns in _by_seed(group)))
     ]
     if not rivals:
         return None
     return replace(max(rivals, key=lambda pick: pick.val), candidates=len(rivals))
 
 
-def _pick(name: str, run: FinishedRun, pairs: Pairs) -> Pick | None:
+def _by_seed(runs: list[FinishedRun]) -> list[list[FinishedRun]]:
+    """A seed counts once, even if it was run again, as on another machine or with ``swad``."""
+    return [[run for run in runs if run.seed == s] for s in dict.fromkeys(r.seed for r in runs)]
+
+
+def _mean(candidates: Iterable[Pick | None]) -> Pick | None:
+    def mean(values: list[float | None]) -> float | None:
+        known = [value for value in values if value is not None]
+        return fmean(known) if known else None
+
+    if not (picks := list(filter(None, candidates))):
+        return None
+    return Pick(
+        fmean(pick.val for pick in picks),
+        mean([pick.ood for pick in picks]),
+        mean([pick.id for pick in picks]),
+        tuple(run for pick in picks for run in pick.runs),
+    )
+
+
+def _held_out_curve(
+    repeats: list[FinishedRun], env: int, steps: list[int], noisy: bool
+) -> NDArray[np.float64]:
+    """Return the mean accuracy on a held-out domain at these steps; NaN where a run has none."""
+
+    def curve(run: FinishedRun) -> list[float]:
+        table = run.noisy_in_acc if noisy and run.noisy_in_acc is not None else run.in_acc
+        by_step = dict(zip(run.steps, table[:, env], strict=True))
+        return [by_step.get(step, np.nan) for step in steps]
+
+    return np.mean([np.mean([*map(curve, runs)], axis=0) for runs in _by_seed(repeats)], axis=0)
+
+
+def _pick(name: str, run: FinishedRun, pairs: Pairs, noisy_pairs: bool) -> Pick | None:
     if chosen := run.selections.get(name):
         return Pick(chosen["val_acc"], chosen["ood_acc"], chosen["id_acc"], (run,))
     if not run.steps or not run.held_out or name in ("swad", "eoa"):
@@ -121,12 +169,12 @@ def _pick(name: str, run: FinishedRun, pairs: Pairs) -> Pick | None:
         keys = [(run.trial, run.hparams_seed, tuple(sorted([env, *held_out]))) for env in sources]
         if not run.every_step or not all(key in pairs for key in keys):
             return None
-        used += [pairs[key] for key in keys]
-        by_step = [
-            dict(zip(pair.steps, pair.in_acc[:, env], strict=True))
-            for env, pair in zip(sources, used[1:], strict=True)
+        used += [pair for key in keys for pair in pairs[key]]
+        curves = [
+            _held_out_curve(pairs[key], env, run.steps, noisy_pairs)
+            for env, key in zip(sources, keys, strict=True)
         ]
-        val = np.array([[acc.get(step, np.nan) for acc in by_step] for step in run.steps]).mean(1)
+        val = np.stack(curves, axis=1).mean(axis=1)
     else:
         val = run.out_acc[:, held_out if name == "oracle" else sources].mean(axis=1)
     if name in ("oracle", "last"):

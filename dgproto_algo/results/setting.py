@@ -16,6 +16,7 @@ from dgproto_algo.hparams.resolve import (
     domainbed_backbone,
     search_seed,
 )
+from dgproto_algo.results.provenance import revision_text, revisions_of
 from dgproto_algo.results.runfiles import Record
 
 Pairs = tuple[tuple[str, Any], ...]
@@ -36,12 +37,16 @@ _DOMAINBED_RECIPE = {"vit": False, "dinov2": False, "vit_attn_tune": False}
 
 @dataclass(frozen=True, order=True)
 class Noise:
-    """A protocol. ``matrix`` is a short digest of a user's transition matrix."""
+    """A protocol. ``matrix`` is a short digest of a user's transition matrix.
+
+    ``revision`` is empty for the first.
+    """
 
     type: str = "none"
     rate: float = 0.0
     noisy_val: bool = False
     matrix: str = ""
+    revision: str = ""
 
     @classmethod
     def of(cls, hparams: Hparams) -> "Noise":
@@ -57,7 +62,8 @@ class Noise:
 
     @property
     def kind(self) -> str:
-        return f"{self.type} {self.matrix}".strip()
+        revision = self.revision and f"(revision {self.revision})"
+        return " ".join(filter(None, [self.type, self.matrix, revision]))
 
     def __str__(self) -> str:
         text = f"{self.kind} {self.rate:g}" if self.rate else "clean"
@@ -72,6 +78,7 @@ class Setting:
         data: the data's fingerprint or, for DomainBed's runs, their ``data_dir``.
         method: the algorithm's own keys and those of cleaning, where they are not the defaults.
         recipe: what all algorithms share, where it is not the paper's recipe.
+        revisions: the algorithm's and the judge's, where they are not the first.
     """
 
     dataset: str
@@ -81,6 +88,7 @@ class Setting:
     method: Pairs
     recipe: Pairs
     noise: Noise
+    revisions: Pairs = ()
 
     @property
     def variant(self) -> str:
@@ -159,6 +167,11 @@ def setting_of(run: Record, domains: tuple[str, ...], steps: int) -> tuple[Setti
         return name not in _DOMAINBED_RECIPE
 
     recipe = {name: value for name, value in changed.items() if not is_method(name)}
+    revisions = {
+        part: revision_text(numbers)
+        for part, numbers in revisions_of(run).items()
+        if numbers != [1]
+    }
     setting = Setting(
         dataset,
         domains,
@@ -166,7 +179,8 @@ def setting_of(run: Record, domains: tuple[str, ...], steps: int) -> tuple[Setti
         args["algorithm"],
         _pairs({name: value for name, value in changed.items() if is_method(name)}),
         _pairs(recipe | _schedule(args, steps, ours)),
-        Noise.of(hparams),
+        replace(Noise.of(hparams), revision=revisions.pop("noise", "")),
+        _pairs({f"{part} revision": text for part, text in revisions.items()}),
     )
     return setting, _pairs(pinned)
 

@@ -76,6 +76,7 @@ def method_label(setting: Setting) -> str:
     tuning = tuple(pair for pair in setting.tuning if pair[0] != "clean_labels")
     if tuning != setting.tuning:
         name += " + cleaning"
+    tuning += setting.revisions
     return f"{name} ({pairs_text(tuning)})" if tuning else name
 
 

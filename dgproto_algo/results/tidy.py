@@ -44,6 +44,8 @@ def tidy_rows(row: Row, spread: str) -> list[dict[str, Any]]:
             "runs": [run for runs in cell.runs.values() for run in runs],
             "noise_matrix": setting.noise.matrix,
             **_difference("vs_plain", cell.versus_plain),
+            "revisions": dict(setting.revisions)
+            | ({"noise revision": setting.noise.revision} if setting.noise.revision else {}),
         }
         for domain, cell in row.cells().items()
     ]

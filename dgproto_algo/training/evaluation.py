@@ -67,6 +67,19 @@ class Evaluator:
         finally:
             algorithm.train()
 
+    def noisy_fields(self, scores: Scores) -> dict[str, float]:
+        """Score a held-out pair against noisy labels, on which leave-one-out validates."""
+        splits, labels = self.splits, self.splits.labels_as_source
+        if labels is None or len(splits.held_out) != 2:
+            return {}
+        return {
+            f"env{part[0]}_noisy_in_acc": Score(
+                scores[part].logits, torch.from_numpy(labels[splits.parts[part]])
+            ).accuracy
+            for part in splits.of_held_out("in")
+            if part in scores
+        }
+
     def features(self, algorithm: Any, parts: list[Part]) -> Tensor:
         """Return the backbone's pooled features, part after part."""
         maps: deque[Tensor] = deque(maxlen=1)

@@ -2,12 +2,14 @@
 
 import dataclasses
 import hashlib
+from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 import torch
 
 from dgproto_algo.backbones import Backbone
+from dgproto_algo.data.cache import DECODING
 from dgproto_algo.data.dataset import Indices
 from dgproto_algo.data.feed import Feed, FrozenOutputs
 from dgproto_algo.data.load import reads_as_seen
@@ -60,6 +62,8 @@ def _key(run: Run, backbone: Backbone, device: torch.device) -> str:
     hparams = run.hparams
     facts = [
         _VERSION,
+        DECODING,
+        version("timm"),
         run.data.fingerprint,
         run.data.input_shape,
         reads_as_seen(run.config.dataset),
@@ -69,6 +73,8 @@ def _key(run: Run, backbone: Backbone, device: torch.device) -> str:
     if backbone.all_frozen:
         facts += [hparams["map_size"], hparams["class_token"]]
     digest = hashlib.sha256(ascii(facts).encode())
+    if not run.data.from_files:  # their fingerprint names the source, which all trials share
+        digest.update(np.ascontiguousarray(run.data.pixels).data)
     for layers in list(backbone.stages().values())[: backbone.frozen_stages]:
         for layer in layers:
             for tensor in layer.state_dict().values():

@@ -8,6 +8,8 @@ import torch
 
 from dgproto_algo import __version__
 from dgproto_algo.algorithm import check_finite, joined
+from dgproto_algo.caveats import recorded_caveats
+from dgproto_algo.data.splits import real_noise_rate
 from dgproto_algo.results.runfiles import Record
 from dgproto_algo.training.evaluation import Scores, accuracy_fields, mean_accuracy
 from dgproto_algo.training.loop import Trainer
@@ -105,6 +107,8 @@ def _summary(trainer: Trainer, selections: dict[str, Any]) -> Record:
     run, data, images, device = trainer.run, trainer.run.data, trainer.feed.images, trainer.device
     packages = {name: version(name) for name in ("torch", "torchvision", "timm", "numpy", "pillow")}
     return run.settings() | {
+        "revisions": trainer.revisions,
+        "caveats": recorded_caveats(),
         "selections": selections,
         "classes": data.classes,
         "domains": data.domains,
@@ -112,6 +116,7 @@ def _summary(trainer: Trainer, selections: dict[str, Any]) -> Record:
         "differences": data.differences,
         "skipped_files": data.skipped,
         "changed_labels": int((run.splits.labels != data.labels).sum()),
+        "real_noise_rate": real_noise_rate(run.splits, data),
         "input": {"shape": data.input_shape, "mean": images.mean, "std": images.std},
         "backbone": backbone_of(trainer.algorithm).origin,
         "steps_taken": trainer.step + 1,

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from dgproto_algo.algorithm import Terms, check_finite
+from dgproto_algo.caveats import caveat, from_records, recorded_caveats
 from dgproto_algo.data.feed import Feed
 from dgproto_algo.progress import progress_bar
+from dgproto_algo.results.provenance import cache_caveats, merged_revisions, revisions_of
 from dgproto_algo.results.runfiles import CURVE_BOOKKEEPING, Record
 from dgproto_algo.training import resume, speed
 from dgproto_algo.training.cleaner import Cleaner
@@ -38,6 +40,7 @@ class Trainer:
         self.evaluator = Evaluator(feed.images, run.splits, self.stop.check)
 
         self.step = -1  # the last one taken
+        self.revisions = run.revisions()  # and, after resuming, those of the earlier steps
         self.rows: list[Record] = []
         self.terms = TermMeans()
         self.best = Best()
@@ -132,7 +135,7 @@ class Trainer:
         """Evaluate first, and only then change any state: a signal may cut an evaluation short."""
         run, step = self.run, self.step
         scores, val_acc, val_loss = self._validate(run.config.eval_all)
-        row = self.terms.read(step) | accuracy_fields(scores)
+        row = self.terms.read(step) | accuracy_fields(scores) | self.evaluator.noisy_fields(scores)
         if self.eoa is not None:
             accuracy = self.eoa.at_checkpoint(step, self.algorithm, lambda: self._validate()[1])
             row |= {} if accuracy is None else {"eoa_val_acc": accuracy}
@@ -172,12 +175,23 @@ class Trainer:
             "swad": self.swad and self.swad.state(),
             "eoa": self.eoa and self.eoa.state(),
             "cleaner": self.cleaner and self.cleaner.state(),
+            "revisions": self.revisions,
+            "caveats": recorded_caveats(),
         }
         save_state(self.run.folder, self.run.folder.resume, state)
         self.clock.saved(time.monotonic() - started)
 
-    def restore(self) -> None:
-        state = load_state(self.run.folder.resume, str(self.device))
+    def restore(self, state: dict[str, Any] | None = None) -> None:
+        """Take up the saved state, which is read from the run's folder unless it is given."""
+        state = state or load_state(self.run.folder.resume, str(self.device))
+        unrecorded = cache_caveats(self.run.config.as_args(), self.run.hparams)
+        for earlier in from_records(state["caveats"]) if "caveats" in state else unrecorded:
+            caveat(earlier)
+        saved = revisions_of(state | {"hparams": self.run.hparams})
+        self.revisions = merged_revisions([saved, self.revisions])
+        for part, numbers in self.revisions.items():
+            if len(numbers) > 1:
+                caveat(f"the run was resumed under another revision of its {part}, and is mixed")
         self.step, self.rows = state["step"], state["rows"]
         self._origin = time.monotonic() - state["seconds"]
         self._stepping_seconds = state["stepping_seconds"]

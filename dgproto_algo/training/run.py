@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,17 +15,22 @@ import torch
 
 from dgproto_algo.algorithm import algorithm_class
 from dgproto_algo.backbones import Backbone
+from dgproto_algo.catalog import ALGORITHMS
+from dgproto_algo.caveats import caveat, noise_far_from
+from dgproto_algo.cleaning import verdict
 from dgproto_algo.data.dataset import DomainData
 from dgproto_algo.data.feed import Feed, Images
 from dgproto_algo.data.load import load_dataset
-from dgproto_algo.data.splits import Splits, check_splits, make_splits
+from dgproto_algo.data.splits import Splits, check_splits, make_splits, real_noise_rate
 from dgproto_algo.errors import UserError, some
 from dgproto_algo.hparams import Hparams
 from dgproto_algo.hparams.resolve import declared_values
-from dgproto_algo.machine import cache_home
+from dgproto_algo.machine import bytes_text, cache_home, memory_bytes
+from dgproto_algo.results.provenance import Revisions, revision_text, revisions_of
 from dgproto_algo.results.runfiles import Record, RunFolder
 from dgproto_algo.training.config import IDENTITY, RunConfig, held_out_indices
 from dgproto_algo.training.speed import set_precision
+from noise_protocols import protocols
 
 # Takes DomainBed's four arguments, and returns something with our Algorithm's step() and predict().
 Factory = Callable[[tuple[int, int, int], int, int, Hparams], Any]
@@ -58,6 +64,8 @@ class Run:
         fractions = config.holdout_fraction, config.uda_holdout_fraction
         splits = make_splits(data, held_out, config.trial_seed, hparams, *fractions)
         check_splits(splits, data)
+        if far := noise_far_from(hparams["noise_rate"], real_noise_rate(splits, data)):
+            caveat(far)
         if config.task == "domain_adaptation" and not splits.of_held_out("uda"):
             raise UserError("--uda_holdout_fraction leaves no unlabelled image to adapt to")
         config = dataclasses.replace(config, test_envs=held_out)
@@ -89,6 +97,35 @@ class Run:
         hparams = self.hparams | {"weights": weights}
         return dataclasses.replace(self, hparams=hparams, weights_digest=digest)
 
+    def revisions(self) -> Revisions:
+        """Return the revisions of the installed code that this run uses."""
+        name, hparams = self.config.algorithm, self.hparams
+        found = {"algorithm": [algorithm_class(name).revision if name in ALGORITHMS else 1]}
+        if hparams["noise_rate"]:
+            found["noise"] = [protocols.REVISIONS[hparams["noise_type"]]]
+        if hparams["clean_labels"]:
+            found["judge"] = [verdict.REVISION]
+        return found
+
+    def other_revisions(self, summary: Record) -> str:
+        """Say where this run, as it finished, was not of the installed revisions."""
+        installed = self.revisions()
+        return ", ".join(
+            f"{part} revision {revision_text(numbers)} (installed: {installed[part][0]})"
+            for part, numbers in revisions_of(summary).items()
+            if installed.get(part, numbers) != numbers
+        )
+
+    def check_batch_fits(self) -> None:
+        """Refuse a batch whose images alone exceed the memory. Cached features may be smaller."""
+        count = self.hparams["batch_size"] * len(self.splits.sources)
+        needed = 4 * count * math.prod(self.data.input_shape)
+        if needed > memory_bytes() and not self.hparams["freeze_until"]:
+            raise UserError(
+                f"batch_size is too large: a step's {count:,} images take {bytes_text(needed)}, "
+                f"and this machine has {bytes_text(memory_bytes())}"
+            )
+
     def settings(self) -> dict[str, Any]:
         """Return the content of ``run.json``."""
         return {
@@ -96,6 +133,7 @@ class Run:
             "hparams": self.hparams,
             "fingerprint": self.data.fingerprint,
             "weights_digest": self.weights_digest,
+            "revisions": self.revisions(),
         }
 
     def refuse_another(self, stored: dict[str, Any]) -> None:
@@ -135,6 +173,8 @@ class Run:
         set_precision(self.hparams["precision"])
         shape = self.data.input_shape, len(self.data.classes), len(self.splits.sources)
         algorithm = (factory or algorithm_class(self.config.algorithm))(*shape, self.hparams)
+        if _file_digest(self.hparams["weights"]) != self.weights_digest:
+            raise UserError(f"{self.hparams['weights']} changed while the run was starting")
         algorithm.to(device).train()
         backbone = backbone_of(algorithm)
         images = Images(self.data, backbone.mean, backbone.std, device)

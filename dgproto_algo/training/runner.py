@@ -7,8 +7,10 @@ import torch
 
 from dgproto_algo import __version__
 from dgproto_algo.algorithm import Algorithm
+from dgproto_algo.caveats import recording_caveats
+from dgproto_algo.data.feed import Feed
 from dgproto_algo.data.splits import changed_labels
-from dgproto_algo.errors import DgprotoError, UserError, some
+from dgproto_algo.errors import DgprotoError, UserError, some, warn
 from dgproto_algo.hparams import Hparams
 from dgproto_algo.machine import keep_freed_memory
 from dgproto_algo.results.closing import closing_table
@@ -22,6 +24,7 @@ from dgproto_algo.training.loop import Trainer
 from dgproto_algo.training.resume import Stopped
 from dgproto_algo.training.run import Factory, Run, backbone_of, choose_device
 from dgproto_algo.training.speed import check_switches, keep_compiled_code
+from dgproto_algo.training.tensorfiles import load_state
 
 
 def train(
@@ -43,11 +46,12 @@ def train(
         keep_freed_memory()
     if config.tensorboard:
         tensorboard_writer_class()
-    with teed_console() as (out, err):
+    with teed_console() as (out, err), recording_caveats():
         print(f"Harness: dgproto {__version__}'s built-in runner, on {device}")
         run = Run.prepare(config, hparams)
         if summary := _finished_summary(run):
             return summary
+        run.check_batch_fits()
         algorithm, feed = run.build(device, factory)
         with run.folder.locked():
             if summary := _finished_summary(run):  # another process may just have finished it
@@ -56,8 +60,7 @@ def train(
             out.attach(run.folder.out)
             err.attach(run.folder.err)
             _introduce(run, algorithm)
-            use_cached_features(run, algorithm, feed)
-            summary = _train_to_end(Trainer(run, algorithm, feed))
+            summary = _train_to_end(_trainer(run, algorithm, feed))
             print(f"\n{closing_table(summary)}\nSaved in {run.folder.path}")
     return summary
 
@@ -74,6 +77,8 @@ def _finished_summary(run: Run) -> Record | None:
     if folder.resume.exists():
         folder.resume.unlink(missing_ok=True)
     summary = read_json(folder.summary)
+    if revisions := run.other_revisions(summary):
+        warn(f"this run is of {revisions}; choose another --output_dir to retrain it")
     print(f"{folder.path} is already finished.\n\n{closing_table(summary)}")
     return summary
 
@@ -97,16 +102,27 @@ def _introduce(run: Run, algorithm: Any) -> None:
         algorithm.warn_of_idle_losses()
 
 
-def _train_to_end(trainer: Trainer) -> Record:
-    folder = trainer.run.folder
-    if not trainer.resumable:
+def _trainer(run: Run, algorithm: Any, feed: Feed) -> Trainer:
+    """Return the trainer, at the saved step if there is one."""
+    state = None
+    if not getattr(algorithm, "resumable", True):
         print("DomainBed's own algorithms cannot resume: a run that is cut off starts over")
-    elif folder.resume.exists():
+    elif run.folder.resume.exists():
         try:
-            trainer.restore()
+            state = load_state(run.folder.resume, str(feed.images.device))
         except UserError as error:
             raise UserError(f"{error}; delete that file to start the run over") from error
+        # Features must come from the saved frozen layers, which a new start need not repeat.
+        algorithm.load_state_dict(state["model"])
+    use_cached_features(run, algorithm, feed)
+    trainer = Trainer(run, algorithm, feed)
+    if state is not None:
+        trainer.restore(state)
         print(f"Resuming after step {trainer.step}")
+    return trainer
+
+
+def _train_to_end(trainer: Trainer) -> Record:
     with trainer.stop.listening():
         try:
             trainer.train()
@@ -116,6 +132,10 @@ def _train_to_end(trainer: Trainer) -> Record:
                 "the GPU is out of memory; lower batch_size or image_size, run fewer jobs on it, "
                 "or drop --data_on_device"
             ) from error
+        except (MemoryError, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and "DefaultCPUAllocator" not in str(error):
+                raise
+            raise DgprotoError("out of memory; lower batch_size or image_size") from error
         except Stopped as stop:
             if not trainer.resumable:
                 raise Stopped(stop.number, "; this algorithm will start over") from None

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from dgproto_algo.backbones import live_batch_norms
-from dgproto_algo.errors import warn
+from dgproto_algo.caveats import NO_AVERAGE, NO_VALLEY, caveat
 from dgproto_algo.hparams import Hparams
 from dgproto_algo.training.swad import LossValley
 from dgproto_algo.training.weights import (
@@ -62,10 +62,7 @@ class Swad:
     def choice(self) -> Choice:
         valley, segment = self.valley, self.valley.result()
         if valley.threshold is None:
-            warn(
-                "the validation loss never reached a valley, so swad is the mean of the last "
-                f"segment only, steps {segment.first} to {segment.last}"
-            )
+            caveat(NO_VALLEY, f", steps {segment.first} to {segment.last}")
         facts = {
             "steps": [segment.first, segment.last],
             "converged": valley.threshold is not None,
@@ -123,7 +120,7 @@ class MovingAverage:
 
     def choice(self, last_step: int) -> Choice:
         if self.total is None:
-            warn(f"the run ended before eoa_start ({self.start}), so eoa is the last model")
+            caveat(NO_AVERAGE, f"; eoa_start is {self.start}")
             return Choice({}, {"steps": [last_step, last_step], "started": False})
         return Choice(self.best.weights, {"steps": [self.start, self.best.step], "started": True})
 

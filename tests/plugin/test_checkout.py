@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 import timm
@@ -9,7 +10,10 @@ import torch
 from torch.testing import assert_close
 
 from dgproto_algo import UserError
+from dgproto_algo.catalog import ALGORITHMS
+from dgproto_algo.hparams import complete
 from dgproto_algo.plugin.hparams import check_in_domainbed
+from dgproto_algo.results import collect
 from tests.support import NOISE, contents, flags, minibatches, python, read_csv, read_lines, train
 
 
@@ -111,6 +115,8 @@ def test_its_loop_trains_protocollab_on_our_runners_noisy_labels(checkout, tmp_p
     assert "DomainBed's own loop" in result.stdout and (tmp_path / "its" / "done").exists()
     assert read_lines(tmp_path / "its" / "results.jsonl")[-1]["loss_align"] > 0
     train(tmp_path / "ours", NOISE, **options)
+    added = read_lines(tmp_path / "its" / "results.jsonl")[-1]["args"]["dgproto"]
+    assert added["revisions"] == {"algorithm": [1], "noise": [1]} and not added["caveats"]
     assert contents(tmp_path / "its")["noise.csv"] == contents(tmp_path / "ours")["noise.csv"]
 
 
@@ -125,6 +131,7 @@ def test_its_loop_trains_on_image_folders_with_noise(checkout, tmp_path, folders
     assert (
         read_csv(tmp_path / "its" / "noise.csv") == read_csv(tmp_path / "ours" / "noise.csv") != []
     )
+    assert "not the complete PACS" in collect(tmp_path / "its").caveats[0][0]
 
 
 @pytest.mark.slow
@@ -167,3 +174,43 @@ def test_its_collector_prints_our_iid_figure(checkout, tmp_path):
     row = next(line for line in output.splitlines() if line.startswith("ProtoCollab"))
     expected = [f"{100 * summary['selections']['iid']['ood_acc']:.1f}" for summary in summaries]
     assert re.findall(r"([\d.]+) \+/-", row) == expected
+
+
+def test_none_of_its_keys_is_taken_for_a_misspelling(domainbed, capsys):
+    for theirs in domainbed.algorithms.ALGORITHMS:
+        for name in ALGORITHMS:
+            complete(
+                name, (3, 224, 224), domainbed.hparams_registry.default_hparams(theirs, "PACS")
+            )
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("algorithm", "noise"), [("ERM", NOISE), ("ProtoCollab", {})])
+@pytest.mark.parametrize(
+    ("new", "cause"),
+    [(None, "domain photo lacks the class dog"), ("Dog", "photo sort as Dog, cat")],
+)
+def test_classes_that_it_would_misnumber_are_refused(
+    domainbed, folders, algorithm, noise, new, cause
+):
+    root = folders.rename(folders.with_name("PACS"))
+    dog = root / "photo" / "dog"
+    dog.rename(dog.with_name(new)) if new else shutil.rmtree(dog)
+    defaults = domainbed.hparams_registry.default_hparams
+    assert domainbed.datasets.PACS(root.parent, [0], defaults("ERM", "PACS")).num_classes == 3
+    with pytest.raises(UserError, match=cause):
+        domainbed.datasets.PACS(root.parent, [0], defaults(algorithm, "PACS") | noise)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "words",
+    [
+        ['{"batch_size": 2, "noise_type": "pair", "noise_rate": 0.2, "noise_rate": 0.4}'],
+        [json.dumps(NOISE), "--hparams", '{"batch_size": 2}'],
+    ],
+)
+def test_its_loop_drops_none_of_our_keys(words, checkout, tmp_path):
+    options = {"dataset": "Debug28", "output_dir": tmp_path, "steps": 1}
+    result = script("train", checkout, "--hparams", *words, check=False, **options)
+    assert result.returncode == 2 and "error: --hparams" in result.stdout + result.stderr

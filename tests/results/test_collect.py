@@ -1,6 +1,7 @@
 import json
 import math
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -41,7 +42,7 @@ def test_real_runs_give_their_summaries_figures(tmp_path):
             (row,) = cells(tmp_path, "30", selection, metric).itertuples()
             assert row.mean == 100 * summary["selections"][selection][f"{metric}_acc"]
             assert (row.runs, row.noise_rate) == ([str(tmp_path / "a" / "b")], 0.4)
-            assert math.isnan(row.spread or math.nan)
+            assert row.spread is None  # one trial has none, which is not a spread of 0
 
 
 def test_means_spreads_and_paired_intervals(tmp_path):
@@ -229,3 +230,47 @@ def test_a_recipe_that_no_flag_shows_is_named(tmp_path):
     path = domainbeds(tmp_path / "its", [(0.5, 0.5)], dataset="Debug224") / "results.jsonl"
     path.write_text(path.read_text().replace('"lr": 0.001', '"batch_size": 32'))
     assert "batch_size=32" in cells(tmp_path / "its").caveats.iloc[0][0]
+
+
+def test_equal_trials_have_a_spread_of_zero(tmp_path):
+    for trial in range(2):
+        ours(tmp_path, trial=trial)
+    assert list(cells(tmp_path).spread) == [0]
+
+
+@pytest.mark.parametrize("harness", ["ours", "DomainBed"])
+def test_a_copied_folder_counts_once(harness, tmp_path, capsys):
+    for seed, ood in enumerate([0.2, 0.5]):
+        if harness == "ours":
+            folder = ours(tmp_path, ood=ood, seed=seed)
+        else:
+            folder = domainbeds(tmp_path, [(0.5, ood)], seed=seed)
+    shutil.copytree(folder, f"{folder} copy")
+    (row,) = cells(tmp_path).itertuples()
+    assert (row.mean, len(row.runs)) == (35, 2) and f"{folder} copy" in capsys.readouterr().err
+    main(["collect", "--input_dir", str(tmp_path)])
+    assert "2 finished runs; 1 copied left out." in capsys.readouterr().out
+
+
+def test_a_runs_file_joined_to_its_copy_counts_once(tmp_path, capsys):
+    for seed, ood in enumerate([0.2, 0.5]):
+        ours(tmp_path / "runs", ood=ood, seed=seed)
+    main(["collect", "--input_dir", str(tmp_path / "runs"), "--format", "runs"])
+    lines = capsys.readouterr().out.splitlines(keepends=True)
+    (tmp_path / "a.runs.jsonl").write_text("".join([*lines, lines[0]]))
+    assert list(cells(tmp_path / "a.runs.jsonl")["mean"]) == [35]
+    assert "1 copies" in capsys.readouterr().err
+
+
+def test_a_seed_that_was_run_again_weighs_as_one(tmp_path):
+    ours(tmp_path, ood=0.2, seed=0)
+    ours(tmp_path, ood=0.5, seed=1)
+    ours(tmp_path, ood=0.5, seed=1, hparams={"swad": True})
+    ours(tmp_path, ood=0.8, seed=1, device="cuda")
+    assert list(cells(tmp_path)["mean"]) == [pytest.approx(40)]
+
+
+def test_every_input_dir_flag_counts(tmp_path, capsys):
+    first, second = (ours(tmp_path, trial=trial) for trial in range(2))
+    main(["collect", "--input_dir", str(first), "--input_dir", str(second)])
+    assert "2 finished runs" in capsys.readouterr().out

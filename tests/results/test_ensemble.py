@@ -83,3 +83,13 @@ def test_a_member_that_lacks_newer_keys_neither_is_refused_nor_counts_as_another
         assert main(["collect", "--input_dir", str(output)]) == 0
         tables.append(capsys.readouterr().out)
     assert tables[0] == tables[1]
+
+
+def test_the_same_model_with_a_further_average_is_no_new_member(runs, tmp_path, capsys):
+    train(tmp_path / "again", EOA | {"swad": True}, seed=0, steps=15, checkpoint_freq=7)
+    assert ensemble(runs, ["0", tmp_path / "again"], tmp_path / "new") == 2
+    assert "repeats" in capsys.readouterr().err
+
+
+def test_another_ensemble_is_not_overwritten(runs, tmp_path):
+    assert [ensemble(runs, names, tmp_path) for names in ("01", "02", "012")] == [0, 2, 2]

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -7,7 +8,10 @@ import time
 
 import psutil
 import pytest
+import torch
+from safetensors.numpy import load_file
 
+from dgproto_algo.cli.main import main as dgproto
 from dgproto_algo.results import collect
 from dgproto_algo.results.runfiles import RunFolder
 from dgproto_algo.training.config import RunConfig
@@ -185,3 +189,34 @@ def test_slurms_warning_signal_saves_and_hands_back_a_job_that_resumes(unbroken,
     requeued[0]()
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert summary["selections"] == results(unbroken)[done.name]
+
+
+def test_an_ensemble_follows_its_retrained_members(tmp_path, monkeypatch, capsys):
+    def run(command):
+        short = ["--steps", "20", "--hparams", '{"batch_size": 8, "eoa_start": 50}']
+        assert main(words(command, tmp_path, "--jobs", "1", *short)) == 0
+        return capsys.readouterr().out
+
+    def ensembles_row():
+        frame = collect(tmp_path, selections=["eoa"]).query("metric == 'ood' and domain == '15'")
+        return next(frame[frame.algorithm == "EoA(ProtoCollab)"].itertuples())
+
+    monkeypatch.setattr(Task, "run", lambda task, slot: dgproto(["train", *task.flags]))
+    run("launch")
+    old, members = ensembles_row(), list(tmp_path.glob("*/*-ProtoCollab-*"))
+    commands = [json.loads((member / "run.json").read_text())["args"] for member in members]
+    for member in members:
+        shutil.rmtree(member)
+    assert "0 of 1 ensembles scored" in run("status")
+    monkeypatch.setattr("torch.manual_seed", lambda seed, set=torch.manual_seed: set(seed + 1))
+    for args in commands:
+        dgproto(["train", *train_flags(RunConfig(**args))])
+    assert "0 of 1 ensembles scored" in run("status")
+    assert "retrained" in " ".join(ensembles_row().caveats)
+    output = run("launch")
+    assert "1 of 1 ensembles scored" in output and "Note: the run ended before eoa_start" in output
+    logits = [load_file(member / "logits.safetensors") for member in members]
+    right = (logits[0]["eoa/1/in"] + logits[1]["eoa/1/in"]).argmax(1) == logits[0]["labels/1/in"]
+    new = ensembles_row()
+    assert new.mean == pytest.approx(100 * right.mean()) != old.mean
+    assert len(new.caveats) == 1 and "is the last model" in new.caveats[0]

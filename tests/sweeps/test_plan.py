@@ -38,7 +38,10 @@ def pretend_to_run(plan):
     for job in plan.jobs.values():
         write_run(job.folder.path, job.config, job.hparams)
     for path, jobs in plan.ensembles.items():
-        members = [{"args": job.config.as_args(), "hparams": job.hparams} for job in jobs]
+        members = [
+            {"run": f"../{job.name}", "args": job.config.as_args(), "hparams": job.hparams}
+            for job in jobs
+        ]
         config = RunConfig(
             **jobs[0].config.as_args() | {"algorithm": ensemble_name(["ERM"], "eoa")}
         )
@@ -74,7 +77,7 @@ def test_a_paper_table_names_a_difference_in_recipe(tmp_path, capsys):
     pretend_to_run(plan_of("table2", {"resnet18": True}, output_dir=str(tmp_path)))
     dgproto(["collect", "--input_dir", str(tmp_path), "--table", "2", "--paper"])
     text = capsys.readouterr().out
-    assert "Unlike the paper's recipe: backbone=resnet18.tv_in1k" in text
+    assert "Departures from the paper's recipe: backbone=resnet18.tv_in1k" in text
     assert next(x for x in text.splitlines() if x.startswith("ProtoCollab, paper's")).endswith(
         "-3.13"
     )
@@ -164,3 +167,39 @@ def test_flags_that_narrow_or_flatten_a_grid(grid, capsys):
     assert main([*words, "--algorithms", "ERM"]) == 0 and "3 jobs" in capsys.readouterr().out
     assert main([*words, "--hparams", '{"lambda_align": 2}']) == 0
     assert "which the grid varies" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "rates"),
+    [
+        ("vary = { noise_rate = [0.2, 0.4] }\n[[runs]]\nhparams = { noise_rate = 0.8 }", [0.8]),
+        ("variants = [{ noise_rate = 0.2 }]\n[[runs]]\nhparams = { noise_rate = 0.8 }", [0.8]),
+        ("variants = [{ noise_rate = 0.2 }]\n[[runs]]\nvary = { noise_rate = [0.8] }", [0.8]),
+        ("vary = { noise_rate = [0.2] }\n[[runs]]\nvariants = [{ noise_rate = 0.8 }]", [0.8]),
+        (
+            "vary = { noise_rate = [0.2, 0.4] }\nvariants = [{}, { noise_rate = 0.8 }]",
+            [0.2, 0.4, 0.8],
+        ),
+        (
+            "vary = { noise_rate = [0.2] }\n[[runs]]\n[[runs]]\nhparams = { noise_rate = 0.8 }",
+            [0.2, 0.8],
+        ),
+    ],
+)
+def test_the_more_specific_setting_wins(grid, text, rates):
+    top = MINIMAL + 'hparams = { noise_type = "pair", noise_rate = 0.1 }\n'
+    jobs = plan_of(grid(top + text)).jobs.values()
+    assert sorted(job.hparams["noise_rate"] for job in jobs) == sorted(rates * 6)
+
+
+@pytest.mark.parametrize("twice", ['"trials": 1, "trials": 2', '"vary": {"lr": [1], "lr": [2]}'])
+def test_a_repeated_key_in_a_json_grid_is_refused(twice, tmp_path, capsys):
+    (tmp_path / "g.json").write_text(f'{{"datasets": "Debug28", "algorithms": "ERM", {twice}}}')
+    assert main(["launch", str(tmp_path / "g.json"), "--dry_run"]) == 2
+    assert "2 times" in capsys.readouterr().err
+
+
+def test_a_second_hparams_flag_is_refused(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["launch", "smoke", "--dry_run", "--hparams", '{"lr": 1}', "--hparams", "{}"])
+    assert "given twice" in capsys.readouterr().err

@@ -1,8 +1,10 @@
 """The frozen stages' output, computed once."""
 
 import os
+import signal
 import threading
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,8 +13,11 @@ from torch.testing import assert_close
 
 from dgproto_algo import load_model
 from dgproto_algo.backbones import Backbone
+from dgproto_algo.cli.main import main
 from dgproto_algo.data import shards
-from tests.support import train, write_folders
+from dgproto_algo.training.loop import Trainer
+from dgproto_algo.training.resume import Stopped
+from tests.support import train, train_flags, write_folders
 
 FROZEN = {"freeze_until": "layer1", "data_augmentation": False, "lr": 1e-4}
 VIT = {"backbone": "test_vit", "pretrained": False, "image_size": 32}
@@ -140,3 +145,32 @@ def test_only_lost_pieces_are_computed_again_and_stale_entries_go(tmp_path):
     )
     assert asked == [128, 384] and np.array_equal(rows[np.arange(400)], rows_of(np.arange(400)))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["entry", "recent", "users"]
+
+
+def test_trials_of_a_generated_dataset_have_their_own_features(tmp_path):
+    hparams, options = {"freeze_until": "layer2"}, {"steps": 1, "cache_dir": tmp_path / "cache"}
+    train(tmp_path / "first", hparams, trial_seed=0, **options)
+    train(tmp_path / "cached", hparams, trial_seed=1, **options)
+    train(tmp_path / "images", hparams, trial_seed=1, no_cache=True, **options)
+    logits = [load_file(tmp_path / name / "logits.safetensors") for name in ("images", "cached")]
+    assert_close(*logits, rtol=1e-3, atol=1e-3)
+
+
+def test_another_decoder_shares_neither_pixels_nor_features(options, tmp_path, monkeypatch):
+    train(tmp_path / "first", FROZEN, steps=1, **options)
+    for module in ("data.cache", "training.features"):
+        monkeypatch.setattr(f"dgproto_algo.{module}.DECODING", (1, "other"), raising=False)
+    train(tmp_path / "second", FROZEN, steps=1, **options)
+    assert len(entries(options)) == len(list(options["cache_dir"].glob("images/*.u8"))) == 2
+
+
+def test_a_resumed_run_takes_features_from_its_saved_layers(options, tmp_path, monkeypatch):
+    train(tmp_path / "unbroken", FROZEN, **options)
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "_checkpoint", mock.Mock(side_effect=Stopped(signal.SIGTERM)))
+        assert main(["train", *train_flags(tmp_path / "run", FROZEN, **options)]) == 143
+    monkeypatch.setattr("torch.manual_seed", lambda seed: None)  # as if PyTorch drew differently
+    train(tmp_path / "run", FROZEN, **options)
+    assert_close(
+        *(load_file(tmp_path / name / "logits.safetensors") for name in ("run", "unbroken"))
+    )

@@ -13,11 +13,10 @@ from torch.testing import assert_close
 
 from dgproto_algo.catalog import ALGORITHMS
 from dgproto_algo.cli.main import main
-from dgproto_algo.data.feed import Images
 from dgproto_algo.results.runfiles import RunFolder
 from dgproto_algo.training import resume, tensorfiles
 from dgproto_algo.training.loop import Trainer
-from tests.support import NOISE, contents, read_lines, train, train_flags, write_folders
+from tests.support import NOISE, contents, read_lines, signal_at, train, train_flags, write_folders
 
 EVERYTHING = NOISE | {"swad": True, "eoa": True, "eoa_start": 3, "n_converge": 2}
 TIMINGS = ("seconds", "step_time", "args")
@@ -35,18 +34,6 @@ def assert_same_run(folder, unbroken):
             assert rows[0] == rows[1], name
     models = [torch.load(run / "model.pkl")["model_dict"] for run in (folder, unbroken)]
     assert_close(*models, rtol=0, atol=0)
-
-
-def signal_at(monkeypatch, batch, number):
-    """Raise the signal when the run prepares that batch, be it for training or for evaluation."""
-    calls, original = iter(range(10**6)), Images.prepared
-
-    def prepared(self, *arguments):
-        if next(calls) == batch:
-            signal.raise_signal(number)
-        return original(self, *arguments)
-
-    monkeypatch.setattr(Images, "prepared", prepared)
 
 
 @pytest.fixture(scope="module")

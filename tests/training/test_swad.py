@@ -49,7 +49,7 @@ def test_scripted_curves(losses, steps, capsys):
     choice = swad.choice()
     assert choice.facts["steps"] == list(steps)
     assert_close(choice.weights["weight"], history[steps[0] : steps[1] + 1].mean(dim=0))
-    assert ("never reached a valley" in capsys.readouterr().err) != choice.facts["converged"]
+    assert ("found no valley" in capsys.readouterr().err) != choice.facts["converged"]
 
 
 @given(st.lists(st.sampled_from([1, 1.1, 1.25, 1.5, 2, 3]), min_size=1, max_size=40))

@@ -1,0 +1,120 @@
+"""Warnings that bear on a run's figures. The run records them, and its tables repeat them."""
+
+import contextlib
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from dgproto_algo.errors import warn
+
+
+@dataclass(frozen=True)
+class Caveat:
+    """Tables count the runs that have the same ``text``, so it names nothing peculiar to one run.
+
+    Attributes:
+        selection: the only model that it concerns, such as ``swad``; None for all of them.
+        share: a figure from 0 to 1 that ends the sentence. Tables give its range over the runs.
+    """
+
+    text: str
+    selection: str | None = None
+    share: float | None = None
+
+    def __str__(self) -> str:
+        return _sentence(self.text, [self.share])
+
+
+Records = list[dict[str, Any]]
+
+_recorded: ContextVar[Records | None] = ContextVar("caveats", default=None)
+
+
+def caveat(said: Caveat | str, detail: str = "") -> None:
+    """Warn, and record it once for the run in progress. ``detail`` is printed but not recorded."""
+    said = Caveat(said) if isinstance(said, str) else said
+    recorded = _recorded.get()
+    if recorded is not None:
+        if any(earlier["text"] == said.text for earlier in recorded):
+            return
+        recorded += as_records([said])
+    warn(f"{said}{detail}")
+
+
+def recorded_caveats() -> Records:
+    return list(_recorded.get() or ())
+
+
+def record_caveats_in(records: Records) -> None:
+    """Append every later caveat to this list, for a script whose whole life is one run."""
+    _recorded.set(records)
+
+
+@contextlib.contextmanager
+def recording_caveats() -> Iterator[None]:
+    token = _recorded.set([])
+    try:
+        yield
+    finally:
+        _recorded.reset(token)
+
+
+def as_records(caveats: Iterable[Caveat]) -> Records:
+    return [dataclasses.asdict(said) for said in caveats]
+
+
+def from_records(records: Iterable[dict[str, Any]]) -> list[Caveat]:
+    return [Caveat(str(r["text"]), r.get("selection"), r.get("share")) for r in records]
+
+
+def tally(runs: Sequence[Iterable[Caveat]]) -> list[str]:
+    """Return a sentence for each caveat among these runs, with a count unless all have it."""
+    shares: dict[str, list[float | None]] = defaultdict(list)
+    for caveats in runs:
+        for text, share in {said.text: said.share for said in caveats}.items():
+            shares[text].append(share)
+    return [
+        _sentence(text, found)
+        + f" (in {len(found)} of {len(runs)} runs)" * (len(found) < len(runs))
+        for text, found in shares.items()
+    ]
+
+
+def _sentence(text: str, shares: Iterable[float | None]) -> str:
+    known = sorted(share for share in shares if share is not None)
+    ends = dict.fromkeys(f"{share:.1%}" for share in known[:1] + known[-1:])
+    return f"{text} {' to '.join(ends)}".rstrip()
+
+
+# The caveats that can also be told from the summary of a run that recorded none.
+
+NO_VALLEY = Caveat("SWAD found no valley, so it averages the last segment only", "swad")
+NO_AVERAGE = Caveat("the run ended before eoa_start, so eoa is the last model, no average", "eoa")
+SHARED_FEATURES = Caveat(
+    "an earlier release may have given the run another trial's cached features; retrain it"
+)
+_NOISE_TOLERANCE = 0.1  # of the nominal rate
+
+
+def incomplete(dataset: str, differences: Sequence[str]) -> Caveat:
+    return Caveat(f"not the complete {dataset}: {'; '.join(differences)}")
+
+
+def skipped(count: int) -> Caveat:
+    return Caveat(f"skipping {count} unreadable files")
+
+
+def idle_loss(weight: str) -> Caveat:
+    return Caveat(
+        f"the whole backbone is frozen, so the loss under {weight} has nothing left to train that "
+        "affects a prediction"
+    )
+
+
+def noise_far_from(nominal: float, real: float) -> Caveat | None:
+    if abs(real - nominal) <= _NOISE_TOLERANCE * nominal:
+        return None
+    return Caveat(f"noise_rate is {nominal:g}, but the real share of wrong labels is", share=real)
