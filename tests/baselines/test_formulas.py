@@ -17,6 +17,7 @@ from dgproto_algo import algorithm_class
 from dgproto_algo.algorithm import joined
 from dgproto_algo.baselines import draws
 from dgproto_algo.baselines.coral import coral_distance
+from dgproto_algo.baselines.mixstyle import mix_styles
 from dgproto_algo.baselines.rsc import below_quantile
 from dgproto_algo.training.weights import trainable
 from tests.support import minibatches
@@ -159,3 +160,17 @@ def test_beta_draws_have_the_beta_distribution(alpha):
     drawn, points = draws.beta(alpha, 40_000, X).numpy(), np.array([1e-4, 0.1, 0.4, 0.6, 0.999])
     shares = (drawn[:, None] <= points).mean(axis=0)
     np.testing.assert_allclose(shares, stats.beta.cdf(points, alpha, alpha), atol=0.01)
+
+
+@pytest.mark.parametrize(("shape", "std"), [((1, 1), 1e-3), ((1, 2), 2**0.5), ((2, 1), 2**0.5)])
+def test_mixstyle_takes_the_sample_variance_of_the_smallest_maps(shape, std):
+    count = math.prod(shape)
+    z = torch.tensor([[-1.0, 1], [5, 5]]).double()[:, :count].reshape(2, 1, *shape)
+    mixed = mix_styles(z, torch.zeros(2).double(), torch.tensor([1, 0]))
+    assert_close(mixed[0], (z[0] - z[0].mean()) / std * 1e-3 + 5, rtol=0, atol=1e-8)
+
+
+def test_mixup_cuts_batches_to_the_smallest():
+    (x, y), other = BATCHES
+    uneven = [(torch.cat([x, X]), torch.cat([y, Y])), other]
+    assert_close(build("Mixup").objective(uneven), build("Mixup").objective(BATCHES))

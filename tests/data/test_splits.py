@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dgproto_algo.data.generated import generate
-from dgproto_algo.data.splits import make_splits, split_domain
+from dgproto_algo.data.splits import changed_labels, make_splits, real_noise_rate, split_domain
 from dgproto_algo.hparams import resolve, seed_hash
 from tests.support import NOISE
 
@@ -47,3 +47,17 @@ def test_noise_follows_the_trial_and_not_the_held_out_domain():
     assert np.array_equal(first.labels[train], splits((1, 3), **NOISE).labels[train])
     assert np.array_equal(first.labels[train], splits(**NOISE, noisy_val=True).labels[train])
     assert not np.array_equal(first.labels, splits(trial_seed=1, **NOISE).labels)
+
+
+def test_a_held_out_domain_has_the_noisy_labels_that_it_would_have_as_a_source():
+    as_source, held_out = splits((0,), **NOISE), splits((1, 2), **NOISE, noisy_val=True)
+    images = held_out.parts[2, "in"]
+    assert np.array_equal(held_out.labels_as_source[images], as_source.labels[images])
+    assert np.array_equal(held_out.labels[images], DIGITS.labels[images])
+
+
+def test_the_real_rate_and_the_changed_labels_are_counted():
+    made = splits(noise_type="pair", noise_rate=0.25)
+    rows = changed_labels(made, DIGITS)
+    assert all((int(old) + 1) % 10 == int(new) for *_, old, new in rows)
+    assert real_noise_rate(made, DIGITS) == len(rows) / (3 * 360) == pytest.approx(0.25, abs=0.01)

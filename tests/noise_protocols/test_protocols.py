@@ -143,3 +143,32 @@ def test_a_users_matrix_gives_each_count_to_within_one(counts, rate, seed):
 def test_a_bad_matrix_is_refused(kind, matrix, message):
     with pytest.raises(ValueError, match=message):
         corrupt_labels([0, 1], 2, kind, 1, 0, matrix)
+
+
+def test_rows_that_nearly_sum_to_one_are_scaled_each_by_its_own_sum():
+    rows = transition_matrix(2, "matrix", 1, [[0.495, 0.495], [0.2, 0.8]])
+    np.testing.assert_allclose(rows, [[0.5, 0.5], [0.2, 0.8]])
+
+
+def test_a_class_of_one_follows_its_row_without_bias():
+    matrix = [[0.25, 0.75], [0, 1]]
+    drawn = [corrupt_labels([0], 2, "matrix", 1, seed, matrix)[0] for seed in range(400)]
+    assert np.mean(drawn) == pytest.approx(0.75, abs=0.06)
+
+
+def test_a_label_equal_to_the_number_of_classes_is_refused():
+    with pytest.raises(ValueError, match="found 3"):
+        corrupt_labels([0, 3], 3, "pair", 1, 0)
+
+
+def test_a_dataset_lists_exactly_the_labels_that_changed():
+    noisy = NoisyDataset([(index, index % 2) for index in range(20)], 2, "pair", 0.3)
+    assert noisy.changed.tolist() == [i for i in range(20) if noisy[i][1] != i % 2]
+    assert len(noisy.changed) == 6
+
+
+def test_listed_targets_are_not_trusted_under_a_transform():
+    class Listed(list):
+        targets, target_transform = (0, 0), abs
+
+    assert labels_of(Listed([("a", 1), ("b", 0)])).tolist() == [1, 0]

@@ -143,3 +143,20 @@ def test_prototypes_are_saved_and_untouched_by_evaluation():
 def test_update_refuses_to_go_on_with_a_nan():
     with pytest.raises(DivergedError, match="loss is NaN"):
         digits_model().update([(torch.full((2, 1, 28, 28), torch.nan), torch.tensor([0, 1]))])
+
+
+@pytest.mark.parametrize(("percentile", "marked"), [(0, 4), (50, 2), (74, 2), (75, 1), (100, 1)])
+def test_a_mask_marks_the_values_from_the_percentile_up(percentile, marked):
+    mask = attention.linear_masks(torch.tensor([[1.0, 2, 3, 4]]), percentile, positions=1)
+    assert mask.flatten().tolist() == [0] * (4 - marked) + [1] * marked
+
+
+@pytest.mark.parametrize(("width", "hidden"), [(8, 1), (64, 4)])
+def test_cbam_reduces_by_sixteen(width, hidden):
+    assert CBAM(width).squeeze.out_features == hidden
+
+
+def test_proj_init_scale_shrinks_the_last_layer_alone():
+    full, small = (digits_model(proj_init_scale=s).alignment.project for s in (1, 0.25))
+    assert_close(small[0].state_dict(), full[0].state_dict())
+    assert_close(small[2].state_dict(), {k: v / 4 for k, v in full[2].state_dict().items()})

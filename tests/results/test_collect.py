@@ -274,3 +274,34 @@ def test_every_input_dir_flag_counts(tmp_path, capsys):
     first, second = (ours(tmp_path, trial=trial) for trial in range(2))
     main(["collect", "--input_dir", str(first), "--input_dir", str(second)])
     assert "2 finished runs" in capsys.readouterr().out
+
+
+def test_seeds_compete_with_their_mean_validation_accuracy(tmp_path):
+    ours(tmp_path, val=0.9, ood=0.1, seed=0)
+    ours(tmp_path, val=0.5, ood=0.1, seed=1)
+    ours(tmp_path, val=0.8, ood=0.6, hparams_seed=1)
+    assert list(cells(tmp_path)["mean"]) == [60]
+
+
+def test_each_selection_reads_its_own_domains(tmp_path):
+    for seed, out in enumerate([(0.9, 0.2, 0.4), (0.1, 0.7, 0.5)]):
+        path = domainbeds(tmp_path, [(0, 0)], test_envs=[0, 1], hparams_seed=seed) / "results.jsonl"
+        record = json.loads(path.read_text()) | {"env0_in_acc": 0.2, "env1_in_acc": 0.4 + seed / 5}
+        path.write_text(json.dumps(record | {f"env{e}_out_acc": x for e, x in enumerate(out)}))
+    assert list(cells(tmp_path, "0+1", "iid")["mean"]) == [pytest.approx(40)]
+    assert list(cells(tmp_path, "0+1", "oracle")["mean"]) == [pytest.approx(30)]
+    with pytest.raises(UserError, match="no run"):
+        cells(tmp_path, selection="swad")
+
+
+def test_validation_is_the_mean_over_the_sources(tmp_path, capsys):
+    domainbeds(tmp_path, [(0.6, 0.1)])
+    main(["collect", "--input_dir", str(tmp_path), "--metric", "val", "--format", "json"])
+    assert json.loads(capsys.readouterr().out)[0]["mean"] == 60
+
+
+def test_the_oracle_has_the_last_models_id_accuracy_and_leave_one_out_has_none(tmp_path):
+    for held_out in ([0], [0, 1], [0, 2]):
+        ours(tmp_path, test_envs=held_out, eval_all=True)
+    assert list(cells(tmp_path, selection="oracle", metric="id")["mean"]) == [90]
+    assert cells(tmp_path, selection="leave_one_out", metric="id").empty

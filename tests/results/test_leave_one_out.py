@@ -1,8 +1,11 @@
+import json
+
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 from dgproto_algo import default_hparams
+from dgproto_algo.cli.main import main
 from dgproto_algo.data.generated import generate
 from dgproto_algo.data.splits import make_splits
 from dgproto_algo.results import collect
@@ -72,3 +75,19 @@ def test_a_pairs_seeds_are_averaged(order, tmp_path):
         for other in (1, 2):
             pair(tmp_path, other, curve, seed=seed)
     assert cell(tmp_path).mean == 20
+
+
+def test_its_validation_is_the_mean_over_sources_seeds_and_reruns(tmp_path, capsys):
+    domainbeds(tmp_path, [(0.5, 0.1)])
+    for other, seed, accuracy in [(1, 0, 0.1), (1, 0, 0.3), (1, 1, 0.4), (2, 0, 0.9)]:
+        pair(tmp_path, other, [accuracy], seed=seed)
+    words = ["--selection", "leave_one_out", "--metric", "val", "--format", "json"]
+    main(["collect", "--input_dir", str(tmp_path), *words])
+    assert json.loads(capsys.readouterr().out)[0]["mean"] == pytest.approx(60)
+    assert "0+1" not in set(collect(tmp_path).domain)  # the pairs serve the selection alone
+
+
+def test_it_needs_a_pair_for_every_source(tmp_path):
+    domainbeds(tmp_path, [(0.5, 0.1)])
+    pair(tmp_path, 1, [0.5])
+    assert set(collect(tmp_path).selection) == {"iid", "oracle"}

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from dgproto_algo.baselines.erm import ERM
 from dgproto_algo.training.loop import Trainer
-from dgproto_algo.training.selection import Swad
+from dgproto_algo.training.selection import Best, MovingAverage, Swad, refresh_batch_norm
 from dgproto_algo.training.weights import snapshot
 from tests.support import read_lines, train
 
@@ -23,6 +23,10 @@ CURVES = {
     "at the very start": ([1, 1.1, 1.2, 2, 2, 2, 2, 2, 2], (0, 20)),
     "late": ([9, 8, 7, 6, 5, 1.3, 1.2, 1.1, 1.05, 1, 1.1, 1.2], (61, 110)),
     "late, reaching back one": ([9, 8, 7, 6, 1.2, 1.1, 1, 1.1, 1.2, 1.2, 1.2, 1.2], (41, 110)),
+    "reaching back two at most": ([1.26, 1.25, 1.24, 1.23, 1.2, 1.1, 1, 1.1, 1.2], (31, 80)),
+    "a start above the threshold": ([9, 8, 7, 1.2, 1.1, 1, 1.1, 1.2], (31, 70)),
+    "an end above the threshold": ([9, 3, 1.2, 2, 1, 1.1, 1.2], (31, 60)),
+    "exactly at the threshold": ([9, 1.3, 1.3, 1, 1, 1, 1.3, 1.4], (11, 60)),
     "none": ([9, 8, 7, 6, 5, 4], (41, 50)),
     "never ends": ([9, 8, 5, 1, 1.1, 1.2, 2, 2, 2, 2, 2, 1.2, 1.3], (21, 120)),
     "cut off above the threshold": ([9, 8, 5, 1, 1.1, 1.2, 1.2, 1.2, 1.2, 1.2, 2, 2], (21, 90)),
@@ -173,3 +177,45 @@ def test_batch_norm_that_is_not_frozen_is_refreshed(tmp_path):
     key = "context_net.1.running_mean"
     assert_close(swad[key] * (1 - 0.9**3), last[key], atol=0.005, rtol=0)
     assert last[key].abs().max() > 0.05
+
+
+def test_without_tolerance_to_spare_the_valley_reaches_no_further_back():
+    swad = Swad(torch.nn.Linear(1, 1), SETTINGS | {"n_tolerance": 3})
+    for step, loss in enumerate([1.2, 1.15, 1.1, 1, 1.1, 1.2]):
+        swad.at_checkpoint(step, loss)
+    assert swad.choice().facts["steps"] == [3, 5]
+
+
+def test_the_best_of_equals_is_the_earliest():
+    best = Best()
+    for step, accuracy in enumerate([0.2, 0.5, 0.5, 0.4]):
+        best.offer(accuracy, step, torch.nn.Identity())
+    assert best.step == 1
+
+
+def test_the_moving_average_takes_every_step_from_its_start_and_live_statistics():
+    model = torch.nn.Sequential(norm := torch.nn.BatchNorm1d(1))
+    average, seen = MovingAverage(model, {"eoa_start": 2}), []
+
+    def validate():
+        seen.append((norm.weight.item(), norm.running_mean.item()))
+        return len(seen)
+
+    assert average.choice(0).facts == {"steps": [0, 0], "started": False}
+    for step in range(5):
+        average.before_step(step)
+        norm.weight.data.fill_(step)
+        norm.running_mean.fill_(10 * step)
+        average.sum.add()
+        average.at_checkpoint(step, model, validate)
+    assert seen == [(2, 20), (2.5, 25), (3, 30)] and norm.weight.item() == 4
+    assert average.choice(4).facts == {"steps": [2, 4], "started": True}
+
+
+@pytest.mark.parametrize(("count", "mean"), [(3, 1), (500, 49.5)])
+def test_a_refresh_is_the_plain_mean_of_100_batches_at_most_without_dropout(count, mean):
+    model = torch.nn.Sequential(torch.nn.Dropout(1), torch.nn.BatchNorm1d(1))
+    model.predict = model.forward
+    refresh_batch_norm(model, lambda index: torch.full((2, 1), float(index)), count)
+    assert model[1].running_mean.item() == pytest.approx(mean)
+    assert model[0].training and model[1].momentum == 0.1
