@@ -172,3 +172,10 @@ def test_listed_targets_are_not_trusted_under_a_transform():
         targets, target_transform = (0, 0), abs
 
     assert labels_of(Listed([("a", 1), ("b", 0)])).tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("rate", [-0.1, 1.5])
+def test_a_rate_outside_zero_to_one_is_refused(rate):
+    for make in (transition_matrix, lambda *protocol: corrupt_labels([0, 1], *protocol, 0)):
+        with pytest.raises(ValueError, match="from 0 to 1"):
+            make(2, "pair", rate)
