@@ -21,6 +21,7 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 docs: .venv/.installed
 	$(BIN)/python -m dgproto_algo.hparams.reference > docs/hparams.md

@@ -13,12 +13,12 @@ from unittest import mock
 import torch
 from tqdm import tqdm
 
+from dgproto_algo.callbacks import cleaner
 from dgproto_algo.cleaning import Verdict
 from dgproto_algo.hparams import Hparams
 from dgproto_algo.results.cells import Cell, paired
 from dgproto_algo.results.tables import Style
-from dgproto_algo.training import cleaner
-from dgproto_algo.training.config import RunConfig
+from dgproto_algo.runs.config import RunConfig
 from dgproto_algo.training.evaluation import Evaluator
 from dgproto_algo.training.runner import train
 from sweeps.grid import load_grid
@@ -40,7 +40,7 @@ def accuracies(data_dir: str, trials: int, hparams: Hparams) -> dict[str, Cell]:
     """Return each metric's mean over the held-out domains, for each trial."""
     (block,) = load_grid("pacs_dinov2")
     block = dataclasses.replace(block, algorithms=["ERM"], trials=trials, vary={})
-    found = defaultdict(list)
+    found: dict[int, list[Any]] = defaultdict(list)
     # No folder is kept: a run that saw the true labels must never reach a table.
     with tempfile.TemporaryDirectory() as folder:
         base = RunConfig(data_dir=data_dir, output_dir=folder, skip_model_save=True)

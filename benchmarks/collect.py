@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from dgproto_algo.catalog import ALGORITHMS, DATASETS
-from dgproto_algo.training.config import RunConfig
+from dgproto_algo.runs.config import RunConfig
 
 CHECKPOINTS = range(0, 5001, 100)
 

@@ -16,10 +16,10 @@ from torch import Tensor
 from dgproto_algo.algorithm import Terms, joined
 from dgproto_algo.machine import keep_freed_memory
 from dgproto_algo.protocollab.attention import negative_labels
-from dgproto_algo.training.config import RunConfig
+from dgproto_algo.runs.config import RunConfig
 from dgproto_algo.training.evaluation import Evaluator, mean_accuracy
 from dgproto_algo.training.run import Run
-from dgproto_algo.training.weights import StepSum, trainable, wearing
+from dgproto_algo.training.weights import StepSum, trainable, using_weights
 
 RECIPE = {"backbone": "resnet18.tv_in1k", "image_size": 128, "precision": "bf16"}
 WINDOW = 5  # steps, ending at each of WINDOW_ENDS
@@ -75,7 +75,7 @@ def measure(run: Run, steps: int) -> Iterator[dict[str, Any]]:
         if step in WINDOW_ENDS:
             yield {"step": step} | {name: fmean(row[name] for row in window) for name in window[0]}
             window = []
-    with wearing(model, average.mean(steps - 1)):
+    with using_weights(model, average.mean(steps - 1)):
         scores = Evaluator(feed.images, run.splits).score(model, run.splits.of_sources("val"))
     loss = fmean(score.loss for score in scores.values())
     yield {"val_acc": mean_accuracy(scores, list(scores)), "val_loss": loss}

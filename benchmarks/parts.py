@@ -78,7 +78,7 @@ def prepare_ours(setup: Setup) -> float:
     from torch.utils.flop_counter import FlopCounterMode
 
     from dgproto_algo.machine import keep_freed_memory
-    from dgproto_algo.training.config import RunConfig
+    from dgproto_algo.runs.config import RunConfig
     from dgproto_algo.training.loop import Trainer
     from dgproto_algo.training.run import Run
 

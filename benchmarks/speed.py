@@ -23,7 +23,7 @@ from torchvision.models import get_model_weights
 
 from benchmarks import parts, plain, processes
 from dgproto_algo.cli.options import SPEED_SWITCHES, add_speed_switches
-from dgproto_algo.data.layout import read_layout
+from dgproto_algo.data.sources.layout import read_layout
 from dgproto_algo.machine import usable_cores
 
 # PACS's 9,991 images go with a checkpoint every 100 steps; fewer go with that many fewer steps.

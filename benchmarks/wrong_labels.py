@@ -14,10 +14,10 @@ from sklearn.metrics import f1_score, log_loss
 from sklearn.model_selection import cross_val_predict
 from sklearn.preprocessing import normalize
 
+from dgproto_algo.callbacks.cleaner import training_images
 from dgproto_algo.cleaning import judge
 from dgproto_algo.data.splits import make_splits
-from dgproto_algo.training.cleaner import training_images
-from dgproto_algo.training.config import RunConfig
+from dgproto_algo.runs.config import RunConfig
 from dgproto_algo.training.evaluation import Evaluator
 from dgproto_algo.training.features import use_cached_features
 from dgproto_algo.training.run import Run, choose_device

@@ -1,7 +1,10 @@
 """Domain generalization with noisy labels: ProtoCollab, its baselines and their runner.
 
 The ``domainbed`` hook imports this package at every interpreter start, so names load on first use.
+``docs/api.md`` lists them.
 """
+
+import sys
 
 __version__ = "0.1.0"
 
@@ -10,27 +13,48 @@ if TYPE_CHECKING:
     from typing import Any
 
 _HOMES = {
-    "Algorithm": "dgproto_algo.algorithm",
-    "UserError": "dgproto_algo.errors",
-    "algorithm_class": "dgproto_algo.algorithm",
-    "default_hparams": "dgproto_algo.hparams",
-    "load_model": "dgproto_algo.training.loading",
-    "random_hparams": "dgproto_algo.hparams",
+    "Algorithm": "algorithm",
+    "Batch": "batch",
+    "Callback": "training.callback",
+    "Choice": "training.callback",
+    "Hparam": "hparams.spec",
+    "UserError": "errors",
+    "algorithm_class": "algorithm",
+    "default_hparams": "hparams",
+    "load_model": "inference.loading",
+    "load_plugins": "plugins",
+    "random_hparams": "hparams",
+    "register_algorithm": "registry",
+    "register_callback": "registry",
+    "register_dataset": "registry",
+    "train": "api",
 }
 
 
 def __getattr__(name: str) -> "Any":
     from importlib import import_module
 
-    from dgproto_algo.catalog import ALGORITHMS
-
-    home = _HOMES.get(name) or ALGORITHMS.get(name)
-    if home is None:
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name not in import_module(f"{__name__}.catalog").ALGORITHMS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(home), name)
+    return import_module(f"{__name__}.registry").find_algorithm(name)
 
 
 def __dir__() -> list[str]:
     from dgproto_algo.catalog import ALGORITHMS
 
     return sorted([*_HOMES, *ALGORITHMS, "__version__"])
+
+
+class _OldPaths:
+    """Asked last, for modules that no other finder has."""
+
+    def find_spec(self, name: str, *_: object) -> "Any":
+        if name.startswith("dgproto_algo."):
+            from dgproto_algo.moved import find_spec
+
+            return find_spec(name)
+
+
+sys.meta_path.append(_OldPaths())

@@ -1,24 +1,58 @@
-"""The base class of our algorithms."""
+"""What the runner can train, and the base class of algorithms."""
 
 import math
 from collections.abc import Mapping, Sequence
-from importlib import import_module
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from dgproto_algo.backbones import build_backbone, build_classifier, live_batch_norms, pool
-from dgproto_algo.catalog import ALGORITHMS, check_algorithm
+from dgproto_algo.batch import Batch
 from dgproto_algo.caveats import caveat, idle_loss
 from dgproto_algo.errors import DivergedError, UserError
-from dgproto_algo.hparams import complete
+from dgproto_algo.hparams import Hparams, complete
+from dgproto_algo.hparams.owners import Defaults
+from dgproto_algo.registry import find_algorithm
 
-Minibatches = Sequence[tuple[Tensor, Tensor]]  # one (images, labels) pair for each source domain
+Minibatches = Batch
 Terms = dict[str, Tensor]  # scalar tensors by name
 
 
-class Algorithm(nn.Module):
+class Trainable(nn.Module):
+    """All that the runner asks of a model, besides a :class:`Backbone` among its modules.
+
+    Attributes:
+        resumable: whether its state dict and ``optimizer`` hold all of its state.
+        batch_dependent: whether an image's prediction may depend on the rest of its batch.
+        needs_images: whether it works on pixels or inside the backbone, so that the frozen
+            stages' output cannot be computed once and for all.
+        unlabeled: under ``--task domain_adaptation``, this step's images of each target domain.
+    """
+
+    resumable: ClassVar[bool] = True
+    batch_dependent: ClassVar[bool] = False
+    needs_images: ClassVar[bool] = True
+    input_shape: tuple[int, ...]
+    optimizer: torch.optim.Optimizer
+    unlabeled: Sequence[Tensor] | None = None
+
+    def prepare(self, num_images: int, num_steps: int) -> None:
+        """Learn the run's size before its first step. Register any per-image buffers here."""
+
+    def step(self, minibatches: Minibatches) -> Terms:
+        """Optimise, and return the terms to log without waiting for the device."""
+        raise NotImplementedError
+
+    def predict(self, x: Tensor) -> Tensor:
+        """Return the logits ``[N, C]`` of normalised images."""
+        raise NotImplementedError
+
+    def warn_of_idle_losses(self) -> None:
+        """Raise a caveat for each loss that cannot affect a prediction in this run."""
+
+
+class Algorithm(Trainable):
     """A backbone and a classifier, trained in three layers.
 
     :meth:`objective` computes the loss terms. :meth:`step` optimises and returns them as tensors,
@@ -26,20 +60,31 @@ class Algorithm(nn.Module):
     ``hparams`` may be partial: the defaults fill in the rest.
 
     Attributes:
+        name: the class's own, unless it sets another.
+        defaults: its hyper-parameters, to which a subclass's are added.
         revision: raise it whenever a change moves the results. Tables never pool two.
-        batch_dependent: whether an image's prediction depends on the rest of its batch.
         extra_channels: how many channels the algorithm adds to an image for the backbone.
-        needs_images: whether it works on pixels or inside the backbone, so that the frozen
-            stages' output cannot be computed once and for all.
         backbone_losses: the weights of the losses that reach a prediction only by the backbone.
     """
 
-    name: ClassVar[str]
+    name: ClassVar[str] = "Algorithm"
+    defaults: ClassVar[Defaults] = ()
     revision: ClassVar[int] = 1
-    batch_dependent: ClassVar[bool] = False
     extra_channels: ClassVar[int] = 0
-    needs_images: ClassVar[bool] = False
     backbone_losses: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """What a base class promises of its own code does not hold for a subclass's."""
+        super().__init_subclass__(**options)
+        own = vars(cls)
+        cls.name, cls.needs_images = own.get("name", cls.__name__), own.get("needs_images", True)
+        if "batch_dependent" not in own and own.keys() & {"predict", "head"}:
+            cls.batch_dependent = True
+
+    @classmethod
+    def checked_hparams(cls, hparams: Hparams) -> Hparams:
+        """Refuse, before a run starts, values that are valid each but do not go together."""
+        return hparams
 
     def __init__(
         self,
@@ -57,11 +102,12 @@ class Algorithm(nn.Module):
         self.input_shape = tuple(input_shape)
         self.num_classes = num_classes
         self.num_domains = num_domains
-        self.hparams = complete(self.name, input_shape, hparams)
+        self.hparams = complete(type(self), input_shape, hparams)
         channels = input_shape[0] + self.extra_channels
         self.featurizer = build_backbone(channels, self.hparams, input_shape[-1])
         self.dropout = nn.Dropout(self.hparams["resnet_dropout"] * self.featurizer.takes_dropout)
         self.classifier = self.new_classifier()
+        self._updates = 0
         self.build()
         self.optimizer = torch.optim.Adam(
             self.parameter_groups(),
@@ -100,7 +146,6 @@ class Algorithm(nn.Module):
         return self.classifier(self.dropout(pool(z)))
 
     def predict(self, x: Tensor) -> Tensor:
-        """Return the logits ``[N, C]`` of normalised images."""
         return self.head(self.featurizer(x))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -113,30 +158,45 @@ class Algorithm(nn.Module):
     def step(self, minibatches: Minibatches) -> Terms:
         self.optimizer.zero_grad()
         terms = self.objective(minibatches)
+        if not isinstance(terms, dict) or "loss" not in terms:
+            raise UserError(f'{self.name}.objective() must return a dict with a "loss" in it')
         terms["loss"].backward()
         self.optimizer.step()
         return detached(terms)
 
-    def update(self, minibatches: Minibatches, unlabeled: object = None) -> dict[str, float]:
-        """Take one step. None of our algorithms uses DomainBed's ``unlabeled`` target images."""
+    def update(
+        self, minibatches: Sequence[tuple[Tensor, Tensor]], unlabeled: Any = None
+    ) -> dict[str, float]:
+        """Take one step, on a :class:`Batch` or on DomainBed's plain list."""
+        if not isinstance(minibatches, Batch):
+            minibatches = Batch(minibatches, step=self._updates)
+        self.unlabeled, self._updates = unlabeled, self._updates + 1
         terms = self.step(minibatches)
-        values = dict(zip(terms, torch.stack(list(terms.values())).tolist(), strict=True))
+        first = next(iter(terms.values()))
+        numbers = torch.stack([term.to(first) for term in terms.values()]).tolist()
+        values = dict(zip(terms, numbers, strict=True))
         check_finite(values)
         return values
 
 
 def algorithm_class(name: str) -> type[Algorithm]:
-    check_algorithm(name)
-    return getattr(import_module(ALGORITHMS[name]), name)
+    return find_algorithm(name)
 
 
-def joined(minibatches: Minibatches) -> tuple[Tensor, Tensor]:
+def as_trainable(model: Any) -> Trainable:
+    """Give a module that has ``step()`` and ``predict()`` the rest of the protocol."""
+    if not isinstance(model, Trainable):
+        model.__class__ = type(type(model).__name__, (type(model), Trainable), {})
+    return model
+
+
+def joined(minibatches: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     """Return the images and the labels of all domains as one batch."""
     return torch.cat([x for x, _ in minibatches]), torch.cat([y for _, y in minibatches])
 
 
 def detached(terms: Terms) -> Terms:
-    return {name: term.detach() for name, term in terms.items()}
+    return {name: torch.as_tensor(term).detach() for name, term in terms.items()}
 
 
 def check_finite(values: Mapping[str, float], when: str = "") -> None:

@@ -1,10 +1,16 @@
-"""The algorithms and datasets by name, with what is known of them before anything is loaded."""
+"""What is known of each algorithm, callback and dataset before it is loaded. Plugins add to it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from typing import Any
 
-from dgproto_algo.errors import unknown
+from dgproto_algo.moved import forwarding
 
-# Each class's module.
+__getattr__ = forwarding(__name__)
+
+# The module that registers each class. It is imported when the class is first needed.
 ALGORITHMS = {
     "ERM": "dgproto_algo.baselines.erm",
     "CORAL": "dgproto_algo.baselines.coral",
@@ -18,6 +24,13 @@ ALGORITHMS = {
     "MIRO": "dgproto_algo.baselines.miro",
     "ProtoCollab": "dgproto_algo.protocollab.algorithm",
 }
+CALLBACKS = {
+    "best": "dgproto_algo.callbacks.best",
+    "cleaner": "dgproto_algo.callbacks.cleaner",
+    "swad": "dgproto_algo.callbacks.swad",
+    "eoa": "dgproto_algo.callbacks.eoa",
+    "logs": "dgproto_algo.callbacks.logs",
+}
 
 
 @dataclass(frozen=True)
@@ -26,10 +39,12 @@ class DatasetInfo:
 
     Attributes:
         domains: their names in index order; empty if only the user's folders can tell.
-        folder: where its images lie below ``--data_dir``; None if it is generated.
+        folder: where its images lie below ``--data_dir``; None if ``load`` gives them.
         sizes: the official number of images in each domain, where we know it.
         classes: their names, where a source gives only numbers.
         small: 28 px images, which get a small CNN and DomainBed's small-image defaults.
+        load: takes ``--data_dir`` and returns the images.
+        generated: ``load`` also takes the trial seed, and builds a ``DomainData`` of a fixed size.
     """
 
     domains: tuple[str, ...]
@@ -40,6 +55,17 @@ class DatasetInfo:
     small: bool = False
     steps: int = 5001
     checkpoint_freq: int = 100
+    load: Callable[..., Any] | None = None
+    generated: bool = False
+
+
+def _generate(name: str, data_dir: str | None, trial_seed: int) -> Any:
+    return import_module("dgproto_algo.data.sources.generated").generate(name, data_dir, trial_seed)
+
+
+def _generated(name: str, domains: str, **facts: Any) -> dict[str, DatasetInfo]:
+    load = partial(_generate, name)
+    return {name: DatasetInfo(tuple(domains.split()), load=load, generated=True, **facts)}
 
 
 DATASETS = {
@@ -72,27 +98,16 @@ DATASETS = {
         "sviro",
     ),
     "Folders": DatasetInfo((), "."),
-    "RotatedDigits": DatasetInfo(
-        ("0", "15", "30", "45"), num_classes=10, small=True, steps=401, checkpoint_freq=25
+    **_generated(
+        "RotatedDigits", "0 15 30 45", num_classes=10, small=True, steps=401, checkpoint_freq=25
     ),
-    "RotatedMNIST": DatasetInfo(("0", "15", "30", "45", "60", "75"), num_classes=10, small=True),
-    "ColoredMNIST": DatasetInfo(("+90%", "+80%", "-90%"), num_classes=2, small=True),
-    "Debug28": DatasetInfo(("0", "1", "2"), num_classes=2, small=True),
-    "Debug224": DatasetInfo(("0", "1", "2"), num_classes=2),
+    **_generated("RotatedMNIST", "0 15 30 45 60 75", num_classes=10, small=True),
+    **_generated("ColoredMNIST", "+90% +80% -90%", num_classes=2, small=True),
+    **_generated("Debug28", "0 1 2", num_classes=2, small=True),
+    **_generated("Debug224", "0 1 2", num_classes=2),
 }
 
 SMALL_IMAGES = tuple(name for name, info in DATASETS.items() if info.small)
-
-
-def dataset_info(name: str) -> DatasetInfo:
-    if name not in DATASETS:
-        raise unknown("dataset", name, DATASETS)
-    return DATASETS[name]
-
-
-def check_algorithm(name: str) -> None:
-    if name not in ALGORITHMS:
-        raise unknown("algorithm", name, ALGORITHMS)
 
 
 def differences_from_official(

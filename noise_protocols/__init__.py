@@ -2,5 +2,13 @@
 
 from noise_protocols.dataset import NoisyDataset, labels_of
 from noise_protocols.protocols import NOISE_TYPES, corrupt_labels, transition_matrix
+from noise_protocols.registry import register_noise
 
-__all__ = ["NOISE_TYPES", "NoisyDataset", "corrupt_labels", "labels_of", "transition_matrix"]
+__all__ = [
+    "NOISE_TYPES",
+    "NoisyDataset",
+    "corrupt_labels",
+    "labels_of",
+    "register_noise",
+    "transition_matrix",
+]

@@ -5,8 +5,11 @@ from numbers import Integral, Real
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-NOISE_TYPES = ("none", "symm_inc", "symm_exc", "pair", "matrix")
-REVISIONS = dict.fromkeys(NOISE_TYPES, 1)  # raise a type's whenever a change moves its draws
+from noise_protocols.registry import REGISTERED, Random, register_noise
+
+Labels = NDArray[np.int64]
+
+NOISE_TYPES = ("none", "symm_inc", "symm_exc", "pair", "matrix")  # those built in
 ROW_TOLERANCE = 0.011  # of a row's sum: enough for 0.33, 0.33, 0.33
 
 
@@ -16,6 +19,8 @@ def transition_matrix(
     """Return ``T`` of shape ``[C, C]``, where ``T[i, j]`` is P(label j | true class i)."""
     _check_protocol(num_classes, noise_type, rate)
     redrawn = _checked_matrix(matrix, num_classes, noise_type)
+    if noise_type not in NOISE_TYPES:
+        raise ValueError(f"the transition matrix of {noise_type} is not known")
     identity = np.eye(num_classes)
     if rate == 0:
         return identity
@@ -46,22 +51,45 @@ def corrupt_labels(
     clean = _as_labels(labels, num_classes)
     if not isinstance(seed, Integral) or not 0 <= int(seed) < 2**32:
         raise ValueError(f"seed must be an integer from 0 to 2**32 - 1, got {seed!r}")
-    noisy = clean.copy()
     if rate == 0:
-        return noisy
-    # RandomState, unlike Generator, promises the same stream in every NumPy release.
-    random = np.random.RandomState(seed)
-    for label in np.unique(clean):
-        members = random.permutation(np.flatnonzero(clean == label))
-        count = round(rate * len(members))
-        if rows is None:
-            span = _shifts(noise_type, num_classes)
-            shifts = random.randint(span.start, span.stop, size=len(members), dtype=np.int64)
+        return clean
+    options = {} if rows is None else {"matrix": rows}
+    noisy = REGISTERED[noise_type].corrupt(clean, num_classes, rate, Random(seed), **options)
+    try:
+        if np.shape(noisy) != clean.shape:
+            raise ValueError(f"expected {len(clean)} labels, got shape {np.shape(noisy)}")
+        return _as_labels(noisy, num_classes)
+    except ValueError as error:
+        raise ValueError(f"the noise {noise_type} returned wrong labels: {error}") from None
+
+
+def _register_shifted(kind: str) -> None:
+    @register_noise(kind)
+    def shifted(labels: Labels, num_classes: int, rate: float, rng: Random) -> Labels:
+        noisy, span = labels.copy(), _shifts(kind, num_classes)
+        for label in np.unique(labels):
+            members = rng.permutation(np.flatnonzero(labels == label))
+            count = round(rate * len(members))
+            shifts = rng.integers(span.start, span.stop, len(members))
             noisy[members[:count]] = (label + shifts[:count]) % num_classes
-        else:  # evenly spaced points from a random start: exact counts, and no bias in rounding
-            bounds = rows[label].cumsum()
-            points = (np.arange(count) + random.random_sample()) / max(count, 1)
-            noisy[members[:count]] = (bounds / bounds[-1]).searchsorted(points, side="right")
+        return noisy
+
+
+for _kind in NOISE_TYPES[:-1]:  # the rate of "none" is always 0
+    _register_shifted(_kind)
+
+
+@register_noise("matrix")
+def _by_matrix(
+    labels: Labels, num_classes: int, rate: float, rng: Random, matrix: NDArray[np.float64]
+) -> Labels:
+    """Evenly spaced points from a random start give exact counts, with no bias in rounding."""
+    noisy = labels.copy()
+    for label in np.unique(labels):
+        members = rng.permutation(np.flatnonzero(labels == label))
+        count, bounds = round(rate * len(members)), matrix[label].cumsum()
+        points = (np.arange(count) + rng.random_sample()) / max(count, 1)
+        noisy[members[:count]] = (bounds / bounds[-1]).searchsorted(points, side="right")
     return noisy
 
 
@@ -99,8 +127,8 @@ def _checked_matrix(
 
 
 def _check_protocol(num_classes: int, noise_type: str, rate: float) -> None:
-    if noise_type not in NOISE_TYPES:
-        raise ValueError(f"noise_type must be one of {', '.join(NOISE_TYPES)}, got {noise_type!r}")
+    if not isinstance(noise_type, str) or noise_type not in REGISTERED:
+        raise ValueError(f"noise_type must be one of {', '.join(REGISTERED)}, got {noise_type!r}")
     if isinstance(rate, bool) or not isinstance(rate, Real) or not 0 <= float(rate) <= 1:
         raise ValueError(f"the noise rate must be a number from 0 to 1, got {rate!r}")
     if noise_type == "none" and rate > 0:

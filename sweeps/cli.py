@@ -10,12 +10,14 @@ from dgproto_algo.cli.options import (
     SPEED_SWITCHES,
     OneHparams,
     add_cache_arguments,
+    add_plugin_argument,
     add_speed_switches,
 )
 from dgproto_algo.errors import UserError, exit_code_of
 from dgproto_algo.hparams import parse_overrides
 from dgproto_algo.hparams.spec import integer
 from dgproto_algo.machine import cache_home
+from dgproto_algo.plugins import load_plugins
 from sweeps.grid import SHIPPED, Block, load_grid, shipped_grids
 from sweeps.launchers import LAUNCHERS, Options
 
@@ -46,6 +48,7 @@ def _parser() -> argparse.ArgumentParser:
 
     group = parser.add_argument_group("passed on to each run")
     add_cache_arguments(group)
+    add_plugin_argument(group)
     for flag in ("--skip_model_save", "--skip_unreadable", "--tensorboard"):
         group.add_argument(flag, action="store_true")
     group.add_argument("--save_interval", type=float, metavar="SECONDS")
@@ -93,7 +96,7 @@ def _blocks(args: argparse.Namespace) -> list[Block]:
 
 
 def _run(args: argparse.Namespace) -> int:
-    from dgproto_algo.training.config import RunConfig
+    from dgproto_algo.runs.config import RunConfig
     from sweeps.launch import describe, launch, report_status
     from sweeps.plan import make_plan
 
@@ -116,8 +119,10 @@ def _run(args: argparse.Namespace) -> int:
         data_dir=absolute(args.data_dir),
         cache_dir=absolute(str(cache_home(args.cache_dir))),
         device=args.device,
+        plugin=getattr(args, "plugin", ()),
         **{name: getattr(args, name) for name in (*_RUN_FLAGS, *SPEED_SWITCHES)},
     )
+    load_plugins(base.plugin)
     plan = make_plan(_blocks(args), base, parse_overrides(args.hparams))
     if args.dry_run or args.command == "status":
         print(describe(plan) if args.dry_run else report_status(plan))

@@ -12,7 +12,8 @@ from dgproto_algo.errors import UserError, unknown
 from dgproto_algo.hparams import Hparams
 from dgproto_algo.hparams.resolve import strict_json
 from dgproto_algo.hparams.spec import FLAG, TEXT, integer
-from dgproto_algo.textfiles import read_text
+from dgproto_algo.plugins import locate
+from dgproto_algo.text import read_text
 
 FORMAT = 1
 SHIPPED = Path(__file__).parent
@@ -40,6 +41,7 @@ class Block:
     uda_holdout_fraction: float = 0.0
     task: str = "domain_generalization"
     eval_all: bool = False
+    plugins: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         for name in ("datasets", "algorithms"):
@@ -54,6 +56,8 @@ class Block:
             object.__setattr__(self, name, integer(least).check(name, getattr(self, name)))
         if self.n_hparams_from >= self.n_hparams:
             raise UserError("n_hparams_from must be below n_hparams")
+        for plugin in self.plugins and _list("plugins", self.plugins):
+            TEXT.check("each of plugins", plugin)
         FLAG.check("eval_all", self.eval_all)
         _table("hparams", self.hparams)
         for variant in _list("variants", self.variants):
@@ -120,6 +124,8 @@ def load_grid(name: str, beside: Path | None = None, above: tuple[Path, ...] = (
         is_json = path.suffix.lower() == ".json"
         document = strict_json(text, "the grid") if is_json else tomllib.loads(text)
         names, blocks = _interpret(_table("a grid", document))
+        for block in blocks:
+            block.plugins[:] = [locate(plugin, path.parent) for plugin in block.plugins]
     except (ValueError, OSError) as error:
         raise UserError(f"{path}: {error}") from error
     included = [load_grid(str(other), path.parent, (*above, path.resolve())) for other in names]
@@ -135,7 +141,7 @@ def _interpret(document: dict[str, Any]) -> tuple[list[str], list[Block]]:
     names = (
         _list("include", _listed("include", document["include"])) if "include" in document else []
     )
-    if names and common:
+    if names and common.keys() - ({"plugins"} if "runs" in document else set()):
         raise UserError(
             f"{', '.join(common)} would not apply to the included grids; put this file's own "
             "settings under [[runs]], and change included grids with flags"
@@ -168,7 +174,7 @@ def _own_keys_first(block: Block, own: dict[str, Any]) -> Block:
 
 def _listed(key: str, value: Any) -> Any:
     """Let one name stand for a list of one."""
-    single = key in ("datasets", "algorithms", "include") and isinstance(value, str)
+    single = key in ("datasets", "algorithms", "include", "plugins") and isinstance(value, str)
     return [value] if single else value
 
 

@@ -10,9 +10,9 @@ from dgproto_algo.caveats import tally
 from dgproto_algo.errors import UserError
 from dgproto_algo.progress import progress_bar
 from dgproto_algo.results.ensemble import members_retrained, score_ensemble
-from dgproto_algo.results.provenance import caveats_of
-from dgproto_algo.results.runfiles import RunFolder, read_json
 from dgproto_algo.results.setting import pairs_text
+from dgproto_algo.runs.files import RunFolder, read_json
+from dgproto_algo.runs.provenance import caveats_of
 from sweeps import preflight
 from sweeps.launchers import Options, launcher_module
 from sweeps.launchers.on_slurm import in_queue

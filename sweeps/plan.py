@@ -11,15 +11,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dgproto_algo.catalog import dataset_info
-from dgproto_algo.data.layout import read_layout
+from dgproto_algo import registry
+from dgproto_algo.data.load import domain_names
 from dgproto_algo.errors import UserError, warn
-from dgproto_algo.hparams import HPARAMS, Hparams, parse_overrides, seed_hash
-from dgproto_algo.hparams.resolve import declared_values, search_seed
-from dgproto_algo.plugin.borrowed import own_keys, recipe
+from dgproto_algo.hparams import Hparams, seed_hash
+from dgproto_algo.hparams.owners import all_hparams, hparams_of
+from dgproto_algo.hparams.resolve import declared_for, declared_values, search_seed
+from dgproto_algo.plugins import load_plugins, locate
 from dgproto_algo.results.ensemble import ensemble_name
-from dgproto_algo.results.runfiles import RunFolder
-from dgproto_algo.training.config import IDENTITY, RunConfig, held_out_indices
+from dgproto_algo.runs.config import IDENTITY, RunConfig, held_out_indices
+from dgproto_algo.runs.files import RunFolder
 from sweeps.grid import Block
 
 
@@ -61,6 +62,7 @@ class Plan:
 def check_keys(blocks: Sequence[Block]) -> None:
     """Refuse an algorithm's key in a block that lacks the algorithm."""
     for block in blocks:
+        load_plugins(block.plugins)
         for hparams in block.hparam_sets():
             _check_owners(hparams, block.algorithms)
 
@@ -71,6 +73,7 @@ def make_plan(blocks: Sequence[Block], base: RunConfig, overrides: Hparams) -> P
     Jobs come trial by trial, so that a sweep that is cut short leaves whole trials.
     """
     plan = Plan()
+    load_plugins([*base.plugin, *(plugin for block in blocks for plugin in block.plugins)])
     _check_owners(overrides, [name for block in blocks for name in block.algorithms])
     varied = {name for block in blocks for table in (*block.variants, block.vary) for name in table}
     if flattened := sorted(varied & overrides.keys()):
@@ -89,17 +92,30 @@ def make_plan(blocks: Sequence[Block], base: RunConfig, overrides: Hparams) -> P
 
 
 def _check_owners(hparams: Hparams, algorithms: list[str]) -> None:
-    for name in hparams.keys() & HPARAMS.keys():
-        if HPARAMS[name].algorithm and not any(name in own_keys(a) for a in algorithms):
-            raise UserError(
-                f"{name} belongs to {HPARAMS[name].algorithm}, which is not in the grid"
-            )
+    for name, hparam in all_hparams().items():
+        if (
+            name in hparams
+            and hparam.algorithm
+            and not any(name in _own_keys(a) for a in algorithms)
+        ):
+            raise UserError(f"{name} belongs to {hparam.algorithm}, which is not in the grid")
+
+
+def _own_keys(algorithm: str) -> set[str]:
+    if not registry.has_algorithm(algorithm):
+        return registry.fallback().own_keys(algorithm)
+    return {name for name, hparam in hparams_of(algorithm).items() if hparam.algorithm}
 
 
 def _expand(block: Block, base: RunConfig, overrides: Hparams) -> Iterator[list[Job]]:
     """Yield each job in a list of its own, or together with the other members of its ensemble."""
     shared = ("steps", "checkpoint_freq", "holdout_fraction", "uda_holdout_fraction", "task")
     base = dataclasses.replace(base, **{name: getattr(block, name) for name in shared})
+    plugins = dict.fromkeys(map(locate, [*base.plugin, *block.plugins]))
+    base = dataclasses.replace(base, plugin=list(plugins))
+    owned = {name for name, hparam in all_hparams().items() if hparam.algorithm}
+    owned |= {name for algorithm in block.algorithms for name in _own_keys(algorithm)}
+    foreign = {algorithm: owned - _own_keys(algorithm) for algorithm in block.algorithms}
     for dataset in block.datasets:
         held_outs = _held_outs(block.test_envs, _domains(dataset, base.data_dir))
         combinations = itertools.product(
@@ -110,13 +126,12 @@ def _expand(block: Block, base: RunConfig, overrides: Hparams) -> Iterator[list[
             range(block.trials),
         )
         for hparams, algorithm, held_out, hparams_seed, trial in combinations:
-            hparams = _meant_for(algorithm, block, hparams | overrides)
             config = dataclasses.replace(
                 base,
                 algorithm=algorithm,
                 dataset=dataset,
                 test_envs=held_out,
-                hparams=json.dumps(hparams, default=str),
+                hparams=_without(foreign[algorithm], block, hparams | overrides),
                 hparams_seed=hparams_seed,
                 trial_seed=trial,
                 # Leave-one-out selection compares every checkpoint of single and paired runs.
@@ -130,11 +145,9 @@ def _expand(block: Block, base: RunConfig, overrides: Hparams) -> Iterator[list[
             yield [_job(member, searching=block.n_hparams > 1) for member in configs]
 
 
-def _meant_for(algorithm: str, block: Block, hparams: Hparams) -> Hparams:
+def _without(foreign: set[str], block: Block, hparams: Hparams) -> Hparams:
     """Leave out the keys that belong to other algorithms, and turn on what an ensemble needs."""
-    others = {name for other in block.algorithms for name in own_keys(other)}
-    others |= {name for name, hparam in HPARAMS.items() if hparam.algorithm}
-    kept = {k: v for k, v in hparams.items() if k not in others or k in own_keys(algorithm)}
+    kept = {k: v for k, v in hparams.items() if k not in foreign}
     for name in ("weights", "noise_matrix"):
         if isinstance(kept.get(name), str):  # jobs may start in another working directory
             kept[name] = str(Path(kept[name]).expanduser().absolute())
@@ -142,10 +155,8 @@ def _meant_for(algorithm: str, block: Block, hparams: Hparams) -> Hparams:
 
 
 def _domains(dataset: str, data_dir: str | None) -> Sequence[str]:
-    if known := dataset_info(dataset).domains:
-        return known
     with contextlib.redirect_stderr(io.StringIO()):  # its warnings come again when it is loaded
-        return read_layout(dataset, data_dir).domains
+        return domain_names(dataset, data_dir)
 
 
 def _held_outs(test_envs: Any, domains: Sequence[str]) -> list[list[int]]:
@@ -161,14 +172,15 @@ def _held_outs(test_envs: Any, domains: Sequence[str]) -> list[list[int]]:
 
 def _job(config: RunConfig, searching: bool) -> Job:
     assert config.dataset is not None
-    hparams, _ = recipe(config)
+    hparams, _ = config.hparams_and_factory()
     seed = search_seed(config.hparams_seed, config.trial_seed)
     usual = declared_values(config.algorithm, config.dataset, seed)
     # Only what differs, so that a hyper-parameter added in a later release renames no folder.
     changes = {name: value for name, value in hparams.items() if usual.get(name) != value}
     if searching:  # a search with a key fixed is another search, even where a draw has that value
-        fixed = parse_overrides(config.hparams).keys() & HPARAMS.keys()
-        changes |= {name: hparams[name] for name in sorted(fixed) if HPARAMS[name].search}
+        known = all_hparams() | {h.name: h for h in declared_for(config.algorithm) if h.algorithm}
+        fixed = sorted(config.overrides.keys() & known.keys())
+        changes |= {name: hparams[name] for name in fixed if known[name].search}
     if "weights" in changes:
         changes["weights"] = Path(changes["weights"]).name
     changes = {k: v for k, v in changes.items() if k not in ("resnet18", "resnet50_augmix")}
@@ -187,7 +199,8 @@ def _name(config: RunConfig, algorithm: str, identity: object) -> str:
 def train_flags(config: RunConfig) -> list[str]:
     """Return the arguments of ``dgproto train``. Values follow ``=``, so none passes for a flag."""
     flags = ["--test_envs", *map(str, config.test_envs or ["none"])]
+    flags += [f"--plugin={plugin}" for plugin in config.plugin]
     for name, value in dataclasses.asdict(config).items():
-        if name != "test_envs" and value is not None and value is not False:
+        if name not in ("test_envs", "plugin") and value is not None and value is not False:
             flags.append(f"--{name}" if value is True else f"--{name}={value}")
     return flags

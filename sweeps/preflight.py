@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from dgproto_algo.catalog import DATASETS
-from dgproto_algo.caveats import recording_caveats
+from dgproto_algo.caveats import caveat, recording_caveats
 from dgproto_algo.errors import UserError, some, warn
 from dgproto_algo.machine import bytes_text, free_bytes
-from dgproto_algo.results.runfiles import read_json
+from dgproto_algo.runs.files import read_json
 from sweeps.plan import Job
 
 # Bytes in a copy of the weights, ProtoCollab's additions included. Others count as ResNet-50.
@@ -51,7 +51,6 @@ def check_jobs(jobs: Sequence[Job]) -> None:
     and weights before any GPU waits for them.
     """
     from dgproto_algo.data.dataset import DomainData
-    from dgproto_algo.plugin.borrowed import recipe
     from dgproto_algo.training.run import Run, choose_device
 
     loaded: dict[object, DomainData] = {}
@@ -60,7 +59,7 @@ def check_jobs(jobs: Sequence[Job]) -> None:
     for job in jobs:
         config, hparams = job.config, job.hparams
         info = DATASETS[str(config.dataset)]
-        source = config.dataset, hparams["image_size"], info.folder is None and config.trial_seed
+        source = config.dataset, hparams["image_size"], info.generated and config.trial_seed
         with _naming(job):
             run = Run.prepare(config, hparams, loaded.get(source))
             loaded[source] = run.data
@@ -73,11 +72,14 @@ def check_jobs(jobs: Sequence[Job]) -> None:
             if not job.folder.done.exists():
                 run.check_batch_fits()
             elif job.folder.summary.exists():
-                outdated[run.other_revisions(read_json(job.folder.summary))].append(job.name)
+                summary = read_json(job.folder.summary)
+                outdated[run.other_revisions(summary)].append(job.name)
+                if edited := run.edited_plugins(summary):
+                    caveat(f"{edited} was edited after some jobs finished, which are not redone")
             keys = ("backbone", "pretrained", "weights", "freeze_until", "image_size")
             network = config.algorithm, *(hparams[key] for key in keys)
             if network not in built and not job.folder.done.exists():
-                run.build(choose_device("cpu"), recipe(config)[1])
+                run.build(choose_device("cpu"), config.hparams_and_factory()[1])
                 built.add(network)
     for revisions, names in outdated.items():
         if revisions:

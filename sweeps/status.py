@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from dgproto_algo.errors import UserError
-from dgproto_algo.results.runfiles import read_lines
-from dgproto_algo.results.text import duration_text
+from dgproto_algo.runs.files import read_lines
+from dgproto_algo.text import duration_text
 from sweeps.plan import Job
 
 STATES = ("done", "running", "queued", "cut off", "failed", "not started")

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import IO
 
-from dgproto_algo.results.runfiles import RunFolder
+from dgproto_algo.runs.files import RunFolder
 
 _POLL_SECONDS = 0.1
 

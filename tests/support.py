@@ -15,10 +15,34 @@ from PIL import Image
 from dgproto_algo.cli.main import main
 
 ROOT = Path(__file__).parent.parent
+EXAMPLES = ROOT / "examples"
 NOISE = {"noise_type": "symm_exc", "noise_rate": 0.4}
 # Small enough for a run on image folders to take a moment.
 TINY = {"backbone": "digits_cnn", "image_size": 16, "batch_size": 4, "lr": 3e-3}
 COLOURS = {"cat": (200, 40, 40), "dog": (40, 200, 40), "fox": (40, 40, 200)}
+SMOOTHED = """
+import torch.nn.functional as F
+import dgproto_algo as dg
+from noise_protocols import register_noise
+
+@dg.register_algorithm
+class Smoothed(dg.ERM):
+    defaults = {"smoothing": 0.1}
+
+    def objective(self, minibatches):
+        losses = [F.cross_entropy(self.predict(x), y, label_smoothing=self.hparams["smoothing"])
+                  for x, y in minibatches]
+        return {"loss": sum(losses) / len(losses)}
+
+@register_noise("to_first")
+def to_first(labels, num_classes, rate, rng):
+    return labels * (rng.random(len(labels)) >= rate)
+"""
+
+
+def plugin(folder, text=SMOOTHED, name="smoothed.py"):
+    (folder / name).write_text(text)
+    return folder / name
 
 
 def write_folders(root, domains=("art", "photo", "sketch"), per_class=10, size=(24, 20)):

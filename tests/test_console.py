@@ -7,7 +7,7 @@ import warnings
 import numpy as np
 
 from dgproto_algo.results import plots
-from dgproto_algo.results.text import aligned
+from dgproto_algo.text import aligned
 from tests.support import train
 
 

@@ -1,13 +1,16 @@
 """Each way of installing gives the bare command, in a folder outside the checkout."""
 
+import json
 import shutil
 import subprocess
 import sysconfig
 import venv
 
 import pytest
+from PIL import Image
+from safetensors.numpy import load_file
 
-from tests.support import ROOT, python
+from tests.support import EXAMPLES, ROOT, python
 
 pytestmark = pytest.mark.slow
 
@@ -15,16 +18,20 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     copy = tmp_path_factory.mktemp("source") / "dgproto"
-    ignore = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "runs", "build", "dist")
-    shutil.copytree(ROOT, copy, ignore=ignore)
+    ignore = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
+
+    def ignored(folder, names):
+        return ignore(folder, names) | ({"runs"} if folder == str(ROOT) else set())
+
+    shutil.copytree(str(ROOT), copy, ignore=ignored)
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
     for words in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
         subprocess.run(["git", *words], cwd=copy, check=True, capture_output=True)
     return copy
 
 
-@pytest.mark.parametrize("how", ["wheel", "git", "editable"])
-def test_the_bare_command_trains(how, source, tmp_path):
+def install(how, source, tmp_path):
+    """Return a new environment's site-packages, and a function that runs its Python."""
     venv.create(tmp_path / "env")
     executable = tmp_path / "env" / "bin" / "python"
     site = next(tmp_path.glob("env/lib/*/site-packages"))
@@ -42,9 +49,70 @@ def test_the_bare_command_trains(how, source, tmp_path):
         return python(*words, cwd=tmp_path, executable=executable, check=check)
 
     run("-m", "pip", "install", "--no-deps", "--no-build-isolation", "--ignore-installed", *target)
+    return site, run
+
+
+@pytest.mark.parametrize("how", ["git", "editable"])
+def test_the_bare_command_trains(how, source, tmp_path):
+    site, run = install(how, source, tmp_path)
     result = run("-m", "domainbed.scripts.train", "--algorithm", "ProtoCollab", "--steps", 2)
     assert "OOD" in result.stdout and (tmp_path / "train_output" / "done").exists()
     location = run("-c", "import domainbed; print(domainbed.__file__)").stdout
     assert location.startswith(str(source if how == "editable" else site))
     run("-m", "pip", "uninstall", "--yes", "dgproto")
     assert not list(site.glob("dgproto_hook.*"))
+
+
+GRID = """
+plugins = ["self_adaptive.py", "ema.py", "majority_noise.py", "shapes.py"]
+datasets = ["Shapes"]
+algorithms = ["SelfAdaptive"]
+test_envs = ["outlined"]
+trials = 1
+steps = 12
+checkpoint_freq = 4
+hparams = { backbone = "digits_cnn", ema = true, noise_type = "to_majority", noise_rate = 0.3 }
+"""
+KILLER = """
+import os, signal
+import dgproto_algo as dg
+
+@dg.register_callback
+class Killer(dg.Callback):
+    switch = None
+
+    def before_step(self, step):
+        if step == 7:
+            os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_the_examples_work_with_a_wheel(source, tmp_path):
+    _, run = install("wheel", source, tmp_path)
+    for example in EXAMPLES.glob("*.py"):
+        assert len(example.read_text().splitlines()) < 60
+        shutil.copy(example, tmp_path)
+    (tmp_path / "grid.toml").write_text(GRID)
+    (tmp_path / "killer.py").write_text(KILLER)
+    run("-m", "sweeps", "launch", "grid.toml", "--output_dir", "sweep", "--device", "cpu")
+    (swept,) = (tmp_path / "sweep").iterdir()
+
+    args = json.loads((swept / "run.json").read_text())["args"]
+    same = ("algorithm", "dataset", "hparams", "seed", "steps", "checkpoint_freq", "device")
+    train = ["-m", "domainbed.scripts.train", "--test_envs", "outlined", "--save_interval", 0]
+    train += [f"--{name}={args[name]}" for name in same] + [f"--plugin={p}" for p in args["plugin"]]
+    assert run(*train, "--plugin", "killer", check=False).returncode == -9
+    assert "Resuming after step 6" in run(*train).stdout
+    logits = [load_file(f / "logits.safetensors") for f in (swept, tmp_path / "train_output")]
+    assert all((logits[0][name] == logits[1][name]).all() for name in logits[0])
+
+    run("-m", "dgproto_algo", "collect", "--input_dir", "sweep", "--output", "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert all(name in page for name in ("Shapes", "SelfAdaptive", "to_majority", "selection: ema"))
+
+    Image.new("RGB", (40, 40)).save(tmp_path / "image.png")
+    predict = ["-m", "dgproto_algo", "predict", swept, "image.png", "--selection", "ema"]
+    refused = run(*predict, check=False)
+    assert refused.returncode == 2 and "self_adaptive.py" in refused.stderr
+    label = run(*predict, "--plugin", "self_adaptive.py").stdout.splitlines()[1].split(",")[1]
+    assert label in ("disc", "square", "triangle")

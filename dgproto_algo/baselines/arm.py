@@ -1,13 +1,19 @@
 """Adaptive risk minimisation (Zhang et al., 2021), as DomainBed defines it."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
 from dgproto_algo.baselines.erm import ERM
+from dgproto_algo.hparams.declarations import SHARED
+from dgproto_algo.registry import register_algorithm
 
 WIDTH = 64
+_BATCH_SIZE = SHARED["batch_size"]  # DomainBed searches it for ARM at 28 px only
 
 
+@register_algorithm
 class ARM(ERM):
     """ERM on images with one more channel: a context averaged over their group in the batch.
 
@@ -15,8 +21,7 @@ class ARM(ERM):
     its batch-norm statistics move. We match that, and spare the backward pass through it.
     """
 
-    name = "ARM"
-    needs_images = True
+    defaults = (replace(_BATCH_SIZE, search=None, variants=_BATCH_SIZE.variants[:1]),)
     batch_dependent = True
     extra_channels = 1
 

@@ -7,6 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dgproto_algo.algorithm import Algorithm, Minibatches, Terms
+from dgproto_algo.errors import UserError
+from dgproto_algo.hparams.spec import NON_NEGATIVE, Hparam, Hparams, Scope, power_of_ten
+from dgproto_algo.registry import register_algorithm
 
 
 def coral_distance(a: Tensor, b: Tensor) -> Tensor:
@@ -20,11 +23,22 @@ def coral_distance(a: Tensor, b: Tensor) -> Tensor:
     return mean_gap + squared / a.shape[1] ** 2
 
 
+@register_algorithm
 class CORAL(Algorithm):
     """ERM, with a penalty on how the features' statistics differ between pairs of domains."""
 
-    name = "CORAL"
+    needs_images = False
+    defaults = (
+        Hparam("mmd_gamma", 1.0, NON_NEGATIVE, "CORAL: the penalty's weight.",
+               power_of_ten(-1, 1), scope=Scope.DOMAINBED),
+    )  # fmt: skip
     backbone_losses = ("mmd_gamma",)
+
+    @classmethod
+    def checked_hparams(cls, hparams: Hparams) -> Hparams:
+        if hparams["batch_size"] < 2:
+            raise UserError("CORAL needs a batch_size of at least 2 for its covariances")
+        return hparams
 
     def objective(self, minibatches: Minibatches) -> Terms:
         features = self.features_of_each([x for x, _ in minibatches])

@@ -6,6 +6,8 @@ from torch import Tensor
 from dgproto_algo.algorithm import Algorithm, Minibatches, Terms, joined
 from dgproto_algo.baselines import draws
 from dgproto_algo.baselines.mixup import mixed_loss
+from dgproto_algo.hparams.spec import FRACTION, POSITIVE, Hparam, power_of_ten, uniform
+from dgproto_algo.registry import register_algorithm
 
 
 def box_mask(height: int, width: int, share: Tensor, centre: Tensor) -> Tensor:
@@ -22,11 +24,16 @@ def box_mask(height: int, width: int, share: Tensor, centre: Tensor) -> Tensor:
     return span(height, centre[0])[:, None] & span(width, centre[1])
 
 
+@register_algorithm
 class CutMix(Algorithm):
     """Paste one box from a shuffled copy of the batch, and weight the two labels by area."""
 
-    name = "CutMix"
-    needs_images = True
+    defaults = (
+        Hparam("cutmix_beta", 1.0, POSITIVE, "CutMix: β of the Beta distribution.",
+               power_of_ten(-0.5, 0.5)),
+        Hparam("cutmix_prob", 1.0, FRACTION, "CutMix: the chance that a step pastes a box.",
+               uniform(0.5, 1)),
+    )  # fmt: skip
 
     def objective(self, minibatches: Minibatches) -> Terms:
         x, y = joined(minibatches)

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from dgproto_algo.algorithm import Algorithm, Minibatches, Terms, joined
 from dgproto_algo.backbones import Backbone
+from dgproto_algo.hparams.spec import NON_NEGATIVE, POSITIVE, Hparam, choice
+from dgproto_algo.registry import register_algorithm
 
 INITIAL_VARIANCE = 0.1
 VARIANCE_FLOOR = 1e-5
@@ -33,12 +35,16 @@ def gaussian_penalty(features: Tensor, anchor: Tensor, raw_variance: Tensor) -> 
     return (error / variance + variance.log()).mean() / 2
 
 
+@register_algorithm
 class MIRO(Algorithm):
     """ERM, with each stage's output held near that of a frozen copy of the initial backbone."""
 
-    name = "MIRO"
+    defaults = (
+        Hparam("miro_lambda", 0.01, NON_NEGATIVE, "MIRO: the penalty's weight.",
+               choice(0.001, 0.01, 0.1, 1.0)),
+        Hparam("miro_lr_mult", 10.0, POSITIVE, "MIRO: the variances' learning rate, over `lr`."),
+    )  # fmt: skip
     backbone_losses = ("miro_lambda",)
-    needs_images = True
 
     def build(self) -> None:
         self.reference = copy.deepcopy(self.featurizer)

@@ -6,6 +6,8 @@ from torch import Tensor
 from dgproto_algo.baselines import draws
 from dgproto_algo.baselines.erm import ERM
 from dgproto_algo.errors import UserError
+from dgproto_algo.hparams.spec import FRACTION, POSITIVE, Hparam, power_of_ten, uniform
+from dgproto_algo.registry import register_algorithm
 
 EPSILON = 1e-6
 
@@ -22,11 +24,17 @@ def mix_styles(z: Tensor, own: Tensor, other: Tensor) -> Tensor:
     return torch.addcmul(torch.lerp(mean[other], mean, own) - mean * scale, z, scale)
 
 
+@register_algorithm
 class MixStyle(ERM):
     """ERM with styles mixed, in training only, after each stage between the stem and the last."""
 
-    name = "MixStyle"
-    needs_images = True
+    batch_dependent = False
+    defaults = (
+        Hparam("mixstyle_p", 0.5, FRACTION, "MixStyle: the chance that a layer mixes in a step.",
+               uniform(0.1, 0.9)),
+        Hparam("mixstyle_alpha", 0.1, POSITIVE, "MixStyle: α of the Beta distribution.",
+               power_of_ten(-1, 0)),
+    )  # fmt: skip
 
     def build(self) -> None:
         if not self.featurizer.spatial_stages:

@@ -6,17 +6,22 @@ from torch import Tensor
 
 from dgproto_algo.algorithm import Algorithm, Minibatches, Terms
 from dgproto_algo.baselines import draws
+from dgproto_algo.hparams.spec import POSITIVE, Hparam, Scope, power_of_ten
+from dgproto_algo.registry import register_algorithm
 
 
 def mixed_loss(logits: Tensor, y: Tensor, y_other: Tensor, share: Tensor) -> Tensor:
     return share * F.cross_entropy(logits, y) + (1 - share) * F.cross_entropy(logits, y_other)
 
 
+@register_algorithm
 class Mixup(Algorithm):
     """Put the domains in a random ring, and blend each one's batch with the next one's."""
 
-    name = "Mixup"
-    needs_images = True
+    defaults = (
+        Hparam("mixup_alpha", 0.2, POSITIVE, "Mixup: α of the Beta distribution.",
+               power_of_ten(-1, 1), scope=Scope.DOMAINBED),
+    )  # fmt: skip
 
     def objective(self, minibatches: Minibatches) -> Terms:
         size = min(len(y) for _, y in minibatches)

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dgproto_algo.algorithm import Algorithm, Minibatches, Terms, joined
+from dgproto_algo.hparams.spec import FRACTION, Hparam, Scope, uniform
+from dgproto_algo.registry import register_algorithm
 
 
 def below_quantile(values: Tensor, quantile: float) -> Tensor:
@@ -18,10 +20,17 @@ def below_quantile(values: Tensor, quantile: float) -> Tensor:
     return values < values.kthvalue(math.ceil(position) + 1, dim=-1, keepdim=True).values
 
 
+@register_algorithm
 class RSC(Algorithm):
     """Mute the features that most support the label, in the samples that most rely on them."""
 
-    name = "RSC"
+    needs_images = False
+    defaults = (
+        Hparam("rsc_f_drop_factor", 1 / 3, FRACTION, "RSC: the share of features muted.",
+               uniform(0, 0.5), scope=Scope.DOMAINBED),
+        Hparam("rsc_b_drop_factor", 1 / 3, FRACTION, "RSC: the share of samples muted.",
+               uniform(0, 0.5), scope=Scope.DOMAINBED),
+    )  # fmt: skip
 
     def objective(self, minibatches: Minibatches) -> Terms:
         x, y = joined(minibatches)

@@ -7,6 +7,8 @@ from torch import Tensor
 from dgproto_algo.algorithm import Algorithm, Minibatches, Terms, detached, joined
 from dgproto_algo.backbones import live_batch_norms, pool
 from dgproto_algo.baselines import draws
+from dgproto_algo.hparams.spec import NON_NEGATIVE, Hparam, Scope, power_of_ten
+from dgproto_algo.registry import register_algorithm
 
 EPSILON = 1e-5
 
@@ -32,13 +34,18 @@ def with_other_content(features: Tensor) -> Tensor:
     return content[other].detach() * (variance + EPSILON).sqrt() + mean
 
 
+@register_algorithm
 class SagNet(Algorithm):
     """Three updates a step: classify by content, classify by style, and defeat the latter.
 
     Adam passes over parameters without a gradient, so one optimiser does for DomainBed's three.
     """
 
-    name = "SagNet"
+    needs_images = False
+    defaults = (
+        Hparam("sag_w_adv", 0.1, NON_NEGATIVE, "SagNet: the adversarial loss's weight.",
+               power_of_ten(-2, 1), scope=Scope.DOMAINBED),
+    )  # fmt: skip
     backbone_losses = ("sag_w_adv",)
 
     def build(self) -> None:

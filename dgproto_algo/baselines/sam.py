@@ -5,12 +5,18 @@ import torch
 from dgproto_algo.algorithm import Minibatches, Terms, detached
 from dgproto_algo.backbones import live_batch_norms
 from dgproto_algo.baselines.erm import ERM
+from dgproto_algo.hparams.spec import NON_NEGATIVE, Hparam, choice
+from dgproto_algo.registry import register_algorithm
 
 
+@register_algorithm
 class SAM(ERM):
     """Step along the gradient found at ``w + ρ·g/‖g‖``, with one norm over all parameters."""
 
-    name = "SAM"
+    needs_images = False
+    defaults = (
+        Hparam("sam_rho", 0.05, NON_NEGATIVE, "SAM: the radius ρ.", choice(0.01, 0.02, 0.05, 0.1)),
+    )
 
     def step(self, minibatches: Minibatches) -> Terms:
         parameters = self.optimizer.param_groups[0]["params"]

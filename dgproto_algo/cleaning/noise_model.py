@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dgproto_algo.cleaning.opinions import FOLDS, dealt
+from dgproto_algo.cleaning.opinions import FOLDS, fold_order
 
 ANCHOR_SHARE = 0.1
 LEAST_ANCHORS = 10
@@ -22,7 +22,8 @@ def anchor_counts(scores: Tensor, labels: Tensor) -> Tensor:
     classes = scores.shape[1]
     best = scores.topk(2, dim=1)
     order = (best.values[:, 1] - best.values[:, 0]).argsort(stable=True)
-    looks, labels, folds = best.indices[order, 0], labels[order], dealt(len(order))[order] % FOLDS
+    looks, labels = best.indices[order, 0], labels[order]
+    folds = fold_order(len(order))[order] % FOLDS
     counts = scores.new_zeros(classes, classes)
     for c in range(classes):
         found, own = labels[looks == c], folds[looks == c]

@@ -8,6 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dgproto_algo.moved import forwarding
+
+__getattr__ = forwarding(__name__)
+
 FOLDS = 10
 NEIGHBOURS = 30
 WIDTH = 512  # wider features are cut to their leading principal components
@@ -26,8 +30,8 @@ def embedded(features: Tensor) -> Tensor:
     return F.normalize(x, dim=1)
 
 
-def dealt(count: int) -> Tensor:
-    """Return a fixed random order. Image i's fold is ``dealt(count)[i] % FOLDS``."""
+def fold_order(count: int) -> Tensor:
+    """Return a fixed random order. Image i's fold is ``fold_order(count)[i] % FOLDS``."""
     return torch.randperm(count, generator=torch.Generator().manual_seed(0))
 
 
@@ -36,7 +40,7 @@ def neighbour_votes(x: Tensor, labels: Tensor, num_classes: int) -> Tensor:
 
     Over ``BLOCK`` images are split at random into blocks, and each is searched by itself.
     """
-    votes, places = x.new_zeros(len(x), num_classes), dealt(len(x))
+    votes, places = x.new_zeros(len(x), num_classes), fold_order(len(x))
     for block in places.argsort().tensor_split(-(-len(x) // BLOCK)):
         folds = places[block] % FOLDS
         for fold in folds.unique():
@@ -59,7 +63,7 @@ def prototype_scores(x: Tensor, labels: Tensor, num_classes: int) -> Tensor:
     targets -= shares
     scatter, prototypes = x.T @ x, x.T @ targets
     scatter.diagonal().add_(max(len(x) / x.shape[1], 1))
-    scores, folds = torch.empty_like(targets), dealt(len(x)) % FOLDS
+    scores, folds = torch.empty_like(targets), fold_order(len(x)) % FOLDS
     for fold in folds.unique():
         own = x[members := folds == fold]
         others = scatter - own.T @ own, prototypes - own.T @ targets[members]

@@ -9,6 +9,9 @@ from torch import Tensor
 from dgproto_algo.caveats import caveat
 from dgproto_algo.cleaning.noise_model import agreement, anchor_counts, log_posterior
 from dgproto_algo.cleaning.opinions import embedded, neighbour_votes, prototype_scores
+from dgproto_algo.moved import forwarding
+
+__getattr__ = forwarding(__name__)
 
 REVISION = 1  # raise it whenever a change moves a verdict
 LEAST_AGREEMENT = 0.15  # below it, features and labels are too nearly unrelated to judge by
@@ -51,7 +54,7 @@ def judge(features: Tensor, labels: Tensor, domains: Tensor, num_classes: int) -
     anchors = anchor_counts(together := votes[0] + votes[1], labels)
     logs = log_posterior(votes, labels, anchors)
     own = logs.gather(1, labels[:, None])[:, 0].double()
-    flagged = spared(own.exp() < 0.5, own, labels, domains)
+    flagged = protect_small_classes(own.exp() < 0.5, own, labels, domains)
     if agreement(together, labels) < LEAST_AGREEMENT:
         caveat("a round of cleaning flagged nothing: the features tell too little to judge by")
         flagged.zero_()
@@ -60,7 +63,7 @@ def judge(features: Tensor, labels: Tensor, domains: Tensor, num_classes: int) -
     return Verdict(own.expm1().abs(), suggested, best.exp(), flagged)
 
 
-def spared(flagged: Tensor, fit: Tensor, labels: Tensor, domains: Tensor) -> Tensor:
+def protect_small_classes(flagged: Tensor, fit: Tensor, labels: Tensor, domains: Tensor) -> Tensor:
     """Return ``flagged`` without the flags that would ruin a class or a domain.
 
     A class that would lose over ``MOST_FLAGGED`` of its images loses only the share that the median

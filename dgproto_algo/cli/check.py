@@ -2,11 +2,12 @@
 
 import argparse
 
-from dgproto_algo.catalog import DATASETS, dataset_info
+from dgproto_algo.catalog import DATASETS
 from dgproto_algo.cli.options import add_cache_arguments
-from dgproto_algo.hparams import HPARAMS, default_hparams
+from dgproto_algo.hparams.declarations import SHARED, shared_defaults
 from dgproto_algo.hparams.spec import integer
 from dgproto_algo.machine import cache_home
+from dgproto_algo.registry import dataset_info
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,17 +23,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Return 1 if training would refuse the data, for its unreadable files."""
     from dgproto_algo.data.inspection import count_table, duplicate_report
-    from dgproto_algo.data.layout import guess_dataset
     from dgproto_algo.data.load import list_faults, load_dataset
+    from dgproto_algo.data.sources.layout import guess_dataset
     from dgproto_algo.data.splits import make_splits
 
     dataset = args.dataset or guess_dataset(args.data_dir)
     dataset_info(dataset)
-    size = HPARAMS["image_size"].rule.check("--image_size", args.image_size)
+    size = SHARED["image_size"].rule.check("--image_size", args.image_size)
     integer(0).check("--max_listed", args.max_listed)
     cache = None if args.no_cache else cache_home(args.cache_dir)
     data = load_dataset(dataset, args.data_dir, size, args.trial_seed, cache, True, quiet=True)
-    splits = make_splits(data, [], args.trial_seed, default_hparams("ERM", dataset))
+    splits = make_splits(data, [], args.trial_seed, shared_defaults(dataset))
     print(f"{dataset}: {len(data.labels):,} images\n{count_table(data)}\n")
     print(f"Unreadable files: {len(data.skipped)}{list_faults(data.skipped)}")
     print(duplicate_report(data, splits, args.max_listed))

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--table", type=int, choices=range(1, 7), help="one of the paper's tables, in its layout")
     add("--paper", action="store_true", help="with --table: show the paper's figures alongside")
     add("--selection", nargs="+",
-        help="of iid, leave_one_out, oracle, swad, eoa and last (default: all but last)")
+        help="of iid, leave_one_out, oracle, swad, eoa, last or a callback (default: all but last)")
     add("--metric", nargs="+", default=["ood", "id"],
         help="of ood, id and val (default: the first two); choose settings by val alone")
     add("--spread", default="domainbed", help="domainbed (default), sem or std")

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from dgproto_algo.data.download import download
+    from dgproto_algo.data.sources.download import download
 
     archive = Path(args.archive).expanduser() if args.archive else None
     download(args.dataset, Path(args.data_dir).expanduser(), archive, args.allow_incomplete)

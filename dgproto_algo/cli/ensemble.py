@@ -2,16 +2,14 @@
 
 import argparse
 
-from dgproto_algo.results.closing import SELECTION_TITLES, closing_table
-from dgproto_algo.results.runfiles import RunFolder
+from dgproto_algo.runs.closing import closing_table
+from dgproto_algo.runs.files import RunFolder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", nargs="+", metavar="RUN_DIR", help="runs of one trial seed")
     parser.add_argument("--output_dir", required=True, help="the folder for the ensemble's result")
-    parser.add_argument(
-        "--selection", default="eoa", choices=SELECTION_TITLES, help="each run's model (eoa)"
-    )
+    parser.add_argument("--selection", default="eoa", help="each run's model (default: eoa)")
 
 
 def run(args: argparse.Namespace) -> None:

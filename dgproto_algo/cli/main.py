@@ -6,7 +6,9 @@ from importlib import import_module
 from typing import NoReturn
 
 from dgproto_algo import __version__
+from dgproto_algo.cli.options import add_plugin_argument
 from dgproto_algo.errors import exit_code_of
+from dgproto_algo.plugins import load_plugins
 
 COMMANDS = ("train", "download", "check", "predict", "suspects", "ensemble", "collect", "plot")
 
@@ -25,7 +27,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = {name: import_module(f"dgproto_algo.cli.{name}") for name in COMMANDS}
     for name, command in commands.items():
         summary = (command.__doc__ or "").splitlines()[0]
-        command.add_arguments(subparsers.add_parser(name, help=summary, description=summary))
+        command.add_arguments(own := subparsers.add_parser(name, help=summary, description=summary))
+        add_plugin_argument(own)
     args = parser.parse_args(argv)
     chosen = commands[vars(args).pop("command")]
-    return exit_code_of(lambda: chosen.run(args))
+
+    def run() -> int | None:
+        load_plugins(vars(args).setdefault("plugin", []))
+        return chosen.run(args)
+
+    return exit_code_of(run)

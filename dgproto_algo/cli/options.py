@@ -25,6 +25,16 @@ def add_cache_arguments(parser: argparse._ActionsContainer) -> None:
     )
 
 
+def add_plugin_argument(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--plugin",
+        action="append",
+        default=argparse.SUPPRESS,
+        metavar="FILE_OR_MODULE",
+        help="code that registers algorithms, noise, datasets or callbacks; may be repeated",
+    )
+
+
 def add_device_argument(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--device", default="auto", help="auto (a GPU if there is one), cpu, cuda, cuda:N or mps"

@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from dgproto_algo.cli.options import add_device_argument
+from dgproto_algo.cli.options import add_device_argument, add_plugin_argument
 from dgproto_algo.errors import UserError
-from dgproto_algo.results.runfiles import Record, RunFolder, read_json, read_lines
+from dgproto_algo.runs.files import Record, RunFolder, read_json, read_lines
 
 _FORMATS = ("png", "pdf", "svg")
 
@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, draw in _KINDS.items():
         figures[name] = figure = kinds.add_parser(name, help=draw.__doc__, description=draw.__doc__)
         figure.add_argument("--output", default=f"{name}.png", help=f"a {', '.join(_FORMATS)} file")
+        add_plugin_argument(figure)
     for name in ("tsne", "curves"):
         figures[name].add_argument("runs", nargs="+", metavar="RUN_DIR")
     figures["tsne"].add_argument("--data_dir", help="if the data has moved since training")
@@ -54,7 +55,7 @@ def _title(folder: RunFolder, settings: Record) -> str:
 
 
 def _model(path: str, args: argparse.Namespace) -> Any:
-    from dgproto_algo.training.loading import load_model
+    from dgproto_algo.inference.loading import load_model
     from dgproto_algo.training.run import choose_device
 
     return load_model(path, args.selection).to(choose_device(args.device))
@@ -64,7 +65,7 @@ def _tsne(args: argparse.Namespace, plots: Any) -> Any:
     """Each run's features on its held-out domain, side by side, as in the paper's Figure 3."""
     from sklearn.manifold import TSNE
 
-    from dgproto_algo.training.probes import held_out_features
+    from dgproto_algo.inference.probes import held_out_features
 
     panels, classes = [], []
     for path in args.runs:
@@ -116,8 +117,8 @@ def _attention(args: argparse.Namespace, plots: Any) -> Any:
     """CBAM's spatial gate over images, spread evenly over those given."""
     import numpy as np
 
-    from dgproto_algo.data.files import image_files
-    from dgproto_algo.training.probes import spatial_attention
+    from dgproto_algo.data.sources.files import image_files
+    from dgproto_algo.inference.probes import spatial_attention
 
     files, model = image_files(args.paths), _model(args.run, args)
     count = min(args.max_images, len(files))

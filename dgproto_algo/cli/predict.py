@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from dgproto_algo.cli.options import add_device_argument
 from dgproto_algo.errors import UserError, warn
-from dgproto_algo.results.text import write_csv
+from dgproto_algo.text import write_csv
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,19 +19,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from dgproto_algo.data.files import image_files
+    from dgproto_algo.data.sources.files import image_files
 
     files = image_files(args.paths)
 
     from dgproto_algo.data.load import list_faults
-    from dgproto_algo.training.loading import load_model
+    from dgproto_algo.inference.loading import load_model
     from dgproto_algo.training.run import choose_device
 
     model = load_model(args.run, args.selection).to(choose_device(args.device))
     print(f"Using the {model.selection} model of {args.run}", file=sys.stderr)
     if model.batch_dependent:
         warn(
-            f"{model.algorithm.name}'s prediction for an image depends on the others given with it"
+            f"{model.algorithm.name}'s prediction for an image depends on the others given with "
+            "it, unless the class sets batch_dependent = False"
         )
     faults: dict[str, str] = {}
 

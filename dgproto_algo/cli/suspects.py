@@ -8,7 +8,7 @@ from typing import Any
 from dgproto_algo.cli.options import add_device_argument
 from dgproto_algo.errors import UserError
 from dgproto_algo.hparams.spec import integer
-from dgproto_algo.results.runfiles import Record, RunFolder, read_json
+from dgproto_algo.runs.files import Record, RunFolder, read_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,8 +32,8 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"{folder.path} is an ensemble's score; name one of its members")
 
     from dgproto_algo.backbones import starts_pretrained
-    from dgproto_algo.training import suspects
-    from dgproto_algo.training.loading import load_model
+    from dgproto_algo.cleaning import suspects
+    from dgproto_algo.inference.loading import load_model
     from dgproto_algo.training.run import Run, choose_device
 
     device, model = choose_device(args.device), None

@@ -9,15 +9,14 @@ from dgproto_algo.cli.options import (
     add_device_argument,
     add_speed_switches,
 )
-from dgproto_algo.plugin.borrowed import recipe
-from dgproto_algo.training.config import TASKS, RunConfig, held_out_indices
+from dgproto_algo.runs.config import TASKS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     # fmt: off
     add = parser.add_argument_group("DomainBed's flags").add_argument
     add("--algorithm",
-        help=f"{', '.join(ALGORITHMS)}, or another of a DomainBed checkout's (default: ERM)")
+        help=f"{', '.join(ALGORITHMS)}, a plugin's or a checkout's (default: ERM)")
     add("--dataset", help=f"{', '.join(DATASETS)} (default without --data_dir: RotatedDigits)")
     add("--data_dir", help="the folder that holds PACS/, VLCS/, ... or, for Folders, the domains")
     add("--output_dir", help="the run's folder (default: train_output)")
@@ -50,14 +49,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    given = {name: value for name, value in vars(args).items() if value is not None}
-    config = RunConfig(**given).checked()
-    assert config.dataset is not None
-    # Refuse what can be refused before torch takes its seconds to load.
-    hparams, factory = recipe(config)
-    if DATASETS[config.dataset].folder is None:
-        held_out_indices(config.test_envs, DATASETS[config.dataset].domains)
+    from dgproto_algo.api import train
 
-    from dgproto_algo.training.runner import train
-
-    train(config, hparams, factory)
+    train(**vars(args) | {"algorithm": args.algorithm or "ERM"})

@@ -22,7 +22,7 @@ from filelock import FileLock, Timeout
 
 from dgproto_algo.data.dataset import Pixels
 from dgproto_algo.data.decode import Decoded, FilePixels, decode_files
-from dgproto_algo.data.layout import Layout
+from dgproto_algo.data.sources.layout import Layout
 from dgproto_algo.errors import UserError
 from dgproto_algo.machine import bytes_text, free_bytes
 from dgproto_algo.progress import progress_bar

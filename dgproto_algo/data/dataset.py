@@ -61,5 +61,5 @@ class DomainData:
 
     @property
     def from_files(self) -> bool:
-        """As in DomainBed, only images from files are augmented and normalised."""
-        return self.paths is not None
+        """As in DomainBed, only photographs are augmented and normalised."""
+        return self.paths is not None or self.original_sizes is not None

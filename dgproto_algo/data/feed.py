@@ -9,10 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dgproto_algo.batch import Batch
 from dgproto_algo.data import augment
 from dgproto_algo.data.dataset import DomainData, Indices
 from dgproto_algo.data.sampling import Pool
-from dgproto_algo.data.splits import Splits
+from dgproto_algo.data.splits import Splits, training_images
 
 _COPY_CHUNK = 256
 
@@ -103,6 +104,9 @@ class Feed:
             for key in splits.of_sources("in")
         ]
         self.revision = 0
+        trained = training_images(splits)
+        self._numbers = np.full(len(self.labels), -1)
+        self._numbers[trained] = np.arange(len(trained))
 
     def train_on(self, labels: Indices, dropped: Indices) -> None:
         """From now on give images these labels, and never draw the ``dropped`` ones."""
@@ -115,7 +119,7 @@ class Feed:
         return np.concatenate([pool.draw(random, self.batch_size) for pool in self.pools])
 
     def gather(self, step: int) -> list[Tensor]:
-        """Do the host's share of a step: draw its labels, its images and any augmentation."""
+        """Do the host's share of a step: its labels, images, any augmentation, and indices."""
         random, images = np.random.default_rng([self.seed, step]), self.images
         indices = self.sample(random)
         gathered = [images.on_host(self.labels[indices]), images.request(indices)]
@@ -123,23 +127,26 @@ class Feed:
             assert images.data.original_sizes is not None
             draws = augment.draw(random, images.data.original_sizes[indices])
             gathered.append(images.on_host(augment.pack(draws)))
-        return gathered
+        return [*gathered, images.on_host(self._numbers[indices])]
 
     def send(self, gathered: list[Tensor]) -> list[Tensor]:
-        labels, request, *packed = gathered
+        labels, request, *rest = gathered
         upload = self.images.upload
-        return [upload(labels), self.images.receive(request), *map(upload, packed)]
+        return [upload(labels), self.images.receive(request), *map(upload, rest)]
 
     def fetch(self, step: int) -> list[Tensor]:
         return self.send(self.gather(step))
 
     def assemble(self, inputs: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
         """Do the device's share: return an ``(images, labels)`` pair for each source domain."""
-        x, y = self.images.prepared(*inputs[1:]), inputs[0]
+        x, y = self.images.prepared(*inputs[1:-1]), inputs[0]
         return list(zip(x.split(self.batch_size), y.split(self.batch_size), strict=True))
 
-    def minibatches(self, step: int) -> list[tuple[Tensor, Tensor]]:
-        return self.assemble(self.fetch(step))
+    def batch(self, inputs: list[Tensor], step: int | None) -> Batch:
+        return Batch(self.assemble(inputs), inputs[-1].split(self.batch_size), step)
+
+    def minibatches(self, step: int) -> Batch:
+        return self.batch(self.fetch(step), step)
 
     def unlabeled(self, step: int) -> list[Tensor]:
         """Return a batch from each held-out domain's adaptation split."""

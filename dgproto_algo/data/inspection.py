@@ -8,7 +8,7 @@ import numpy as np
 from dgproto_algo.data.dataset import DomainData
 from dgproto_algo.data.splits import Splits
 from dgproto_algo.errors import some
-from dgproto_algo.results.text import aligned
+from dgproto_algo.text import aligned
 
 _PART_NAMES = {"in": "training", "val": "validation", "id": "ID test"}
 _BATCH = 256

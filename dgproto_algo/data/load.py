@@ -1,23 +1,34 @@
 """Load any dataset by name."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from dgproto_algo.catalog import dataset_info, differences_from_official
+from dgproto_algo.catalog import DATASETS, differences_from_official
 from dgproto_algo.caveats import caveat, incomplete, skipped
 from dgproto_algo.data.cache import Survey, cached_pixels, uncached_pixels
 from dgproto_algo.data.dataset import DomainData, Pixels
-from dgproto_algo.data.generated import generate
-from dgproto_algo.data.layout import Layout, read_layout
+from dgproto_algo.data.sources.layout import Layout, read_layout
+from dgproto_algo.data.sources.objects import from_datasets
 from dgproto_algo.errors import UserError, some
+from dgproto_algo.registry import dataset_info
 
 _MOST_LISTED = 100
 
 
 def reads_as_seen(dataset: str) -> bool:
     """Users' folders are read as a viewer shows them; benchmarks as DomainBed reads them."""
-    return dataset == "Folders"
+    info = DATASETS.get(dataset)
+    return dataset == "Folders" or bool(info and info.load and not info.generated)
+
+
+def domain_names(dataset: str, data_dir: str | None) -> Sequence[str]:
+    """Return the domains, without reading any image."""
+    info = dataset_info(dataset)
+    if info.domains:
+        return info.domains
+    return [*map(str, info.load(data_dir))] if info.load else read_layout(dataset, data_dir).domains
 
 
 def load_dataset(
@@ -33,8 +44,11 @@ def load_dataset(
 
     ``quiet`` is for a caller that itself reports ``skipped`` and ``differences``.
     """
-    if dataset_info(dataset).folder is None:
-        return generate(dataset, data_dir, trial_seed)
+    info = dataset_info(dataset)
+    if info.load and info.generated:
+        return info.load(data_dir, trial_seed)
+    if info.load:
+        return from_datasets(info.load(data_dir), image_size, photographs=not info.small)
     layout = read_layout(dataset, data_dir)
     if cache is None:
         pixels, survey = uncached_pixels(layout, image_size, reads_as_seen(dataset))

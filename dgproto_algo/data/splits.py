@@ -78,6 +78,13 @@ def make_splits(
     noisy_parts = ("in", "val") if hparams["noisy_val"] else ("in",)
     protocol = len(data.classes), hparams["noise_type"], hparams["noise_rate"]
     check_matrix_fits(matrix := hparams.get("noise_matrix"), len(data.classes))
+
+    def corrupted(indices: Indices, seed: int) -> Indices:
+        try:
+            return corrupt_labels(data.labels[indices], *protocol, seed, matrix)
+        except ValueError as error:  # of a plugin's noise
+            raise UserError(str(error)) from error
+
     for env, (start, size) in enumerate(zip(data.starts, data.sizes, strict=True)):
         seed = seed_hash(trial_seed, env)
         pieces = split_domain(size, seed, env in held_out, holdout_fraction, uda_fraction)
@@ -85,12 +92,10 @@ def make_splits(
             if len(local):
                 parts[env, part] = indices = local + start
                 if env not in held_out and part in noisy_parts:
-                    noise = noise_seed(seed, part)
-                    labels[indices] = corrupt_labels(labels[indices], *protocol, noise, matrix)
+                    labels[indices] = corrupted(indices, noise_seed(seed, part))
         if as_source is not None:
             indices = split_domain(size, seed, False, holdout_fraction)["in"] + start
-            noise = noise_seed(seed, "in")
-            as_source[indices] = corrupt_labels(data.labels[indices], *protocol, noise, matrix)
+            as_source[indices] = corrupted(indices, noise_seed(seed, "in"))
     sources = [env for env in range(len(data.domains)) if env not in held_out]
     return Splits(sources, sorted(held_out), parts, labels, as_source)
 
@@ -107,9 +112,14 @@ def check_splits(splits: Splits, data: DomainData) -> None:
                 caveat(f"{data.domains[env]} has too few images ({data.sizes[env]}) for {use}")
 
 
+def training_images(splits: Splits) -> Indices:
+    """Return the training images, in the order in which batches and verdicts number them."""
+    return np.concatenate([splits.parts[part] for part in splits.of_sources("in")])
+
+
 def real_noise_rate(splits: Splits, data: DomainData) -> float:
     """Return the share of training labels that the noise changed."""
-    images = np.concatenate([splits.parts[part] for part in splits.of_sources("in")])
+    images = training_images(splits)
     return float((splits.labels[images] != data.labels[images]).mean())
 
 

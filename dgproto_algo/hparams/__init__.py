@@ -1,6 +1,5 @@
 """Hyper-parameters: their declarations, defaults, random draws and validation. No torch here."""
 
-from dgproto_algo.hparams.declarations import HPARAMS
 from dgproto_algo.hparams.resolve import (
     backbone_name,
     complete,
@@ -10,6 +9,9 @@ from dgproto_algo.hparams.resolve import (
     resolve,
 )
 from dgproto_algo.hparams.spec import Hparams, Scope, seed_hash
+from dgproto_algo.moved import forwarding
+
+__getattr__ = forwarding(__name__)
 
 __all__ = [
     "HPARAMS",

@@ -7,7 +7,7 @@ from typing import Any
 
 from dgproto_algo.errors import UserError
 from dgproto_algo.hparams.spec import Rule
-from dgproto_algo.textfiles import read_text
+from dgproto_algo.text import read_text
 
 
 def _rows(value: Any) -> list[list[float]]:

@@ -2,14 +2,16 @@
 
 import json
 
+from dgproto_algo import registry
 from dgproto_algo.catalog import SMALL_IMAGES
-from dgproto_algo.hparams.declarations import GROUPS
+from dgproto_algo.hparams.declarations import SHARED_GROUPS
+from dgproto_algo.hparams.owners import all_hparams, callback_hparams
 from dgproto_algo.hparams.spec import Hparam, Variant
 
 _INTRODUCTION = """\
 # Hyper-parameters
 
-<!-- Written by `make docs` from dgproto_algo/hparams/declarations.py. -->
+<!-- Written by `make docs` from the declarations in the code. -->
 
 Pass them as JSON: `--hparams '{"lr": 1e-4, "noise_type": "symm_exc", "noise_rate": 0.4}'`. An
 unknown key, another algorithm's key or an invalid value is refused before training.
@@ -17,8 +19,18 @@ unknown key, another algorithm's key or an invalid value is refused before train
 The defaults are the paper's recipe. `--hparams_seed N`, for N above 0, draws the keys that have a
 search range, with the same values as DomainBed for the keys that it has too. "28 px" stands for
 SMALL. The last column says what a key does [inside DomainBed's loop](domainbed.md), where its own
-keys keep its own defaults.
+keys keep its own defaults. As in DomainBed, ARM's `batch_size` is searched at 28 px only.
 """
+
+
+def groups() -> dict[str, list[Hparam]]:
+    found: dict[str, list[Hparam]] = SHARED_GROUPS | {"Label cleaning": [], "Weight averaging": []}
+    for callback in registry.callback_classes():
+        title = "Label cleaning" if callback.name == "cleaner" else "Weight averaging"
+        found[title] += list(callback_hparams(callback).values())
+    owned = [hparam for hparam in all_hparams().values() if hparam.algorithm]
+    found["ProtoCollab"] = [hparam for hparam in owned if hparam.algorithm == "ProtoCollab"]
+    return found | {"Baselines": [hparam for hparam in owned if hparam.algorithm != "ProtoCollab"]}
 
 
 def _where(variant: Variant) -> str:
@@ -39,7 +51,7 @@ def _row(hparam: Hparam) -> str:
 
 def reference_page() -> str:
     page = _INTRODUCTION.replace("SMALL", ", ".join(SMALL_IMAGES))
-    for title, hparams in GROUPS.items():
+    for title, hparams in groups().items():
         page += f"\n## {title}\n\n| Key | Meaning | Default | Valid | Search | In DomainBed |\n"
         page += "|---" * 6 + "|\n" + "".join(map(_row, hparams))
     return page

@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from dgproto_algo.catalog import check_algorithm, dataset_info
+from dgproto_algo import registry
 from dgproto_algo.errors import UserError, nearest, unknown, warn
-from dgproto_algo.hparams.declarations import HPARAMS, PAPER_BACKBONE
+from dgproto_algo.hparams.declarations import PAPER_BACKBONE
+from dgproto_algo.hparams.owners import all_hparams, hparams_of
 from dgproto_algo.hparams.spec import Hparam, Hparams, seed_hash
 
 _SHORTHANDS = {"resnet18": "resnet18.tv_in1k", "resnet50_augmix": "resnet50.ram_in1k"}
@@ -16,7 +17,7 @@ GIVEN_TWICE = "is given twice, and the first would be dropped; put all keys in o
 
 
 def declared_for(algorithm: str) -> list[Hparam]:
-    return [hparam for hparam in HPARAMS.values() if hparam.algorithm in (None, algorithm)]
+    return list(hparams_of(algorithm).values())
 
 
 def declared_values(algorithm: str, dataset: str, seed: int | None = None) -> Hparams:
@@ -40,8 +41,8 @@ def random_hparams(algorithm: str, dataset: str, seed: int) -> Hparams:
 
 
 def _known_values(algorithm: str, dataset: str, seed: int | None) -> Hparams:
-    check_algorithm(algorithm)
-    dataset_info(dataset)
+    registry.check_algorithm(algorithm)
+    registry.dataset_info(dataset)
     return declared_values(algorithm, dataset, seed)
 
 
@@ -80,15 +81,16 @@ def check_overrides(
     algorithm: str, overrides: Mapping[str, Any], known: Collection[str]
 ) -> Hparams:
     """Return ``overrides`` in plain form, or refuse a key outside ``known`` or a bad value."""
-    checked = {}
+    checked, own = {}, hparams_of(algorithm)
     for name, value in overrides.items():
+        hparam = own.get(name) or all_hparams().get(name)
         if name not in known:
-            if name in HPARAMS:
+            if hparam:
                 raise UserError(
-                    f"{name} is a hyper-parameter of {HPARAMS[name].algorithm}, not of {algorithm}"
+                    f"{name} is a hyper-parameter of {hparam.algorithm}, not of {algorithm}"
                 )
             raise unknown("hyper-parameter", name, known)
-        checked[name] = HPARAMS[name].rule.check(name, value) if name in HPARAMS else value
+        checked[name] = hparam.rule.check(name, value) if hparam else value
     if checked.get("noise_matrix"):
         checked = {"noise_type": "matrix", "noise_rate": 1.0} | checked
     noise_type, rate = checked.get("noise_type", "none"), checked.get("noise_rate")
@@ -123,21 +125,16 @@ def apply_overrides(
     """Return ``hparams`` with checked ``overrides``, in one spelling for each setting."""
     size = hparams["image_size"]
     hparams = hparams | check_overrides(algorithm, overrides, hparams)
-    if dataset_info(dataset).folder is None and hparams["image_size"] != size:
+    if registry.dataset_info(dataset).generated and hparams["image_size"] != size:
         raise UserError(f"image_size applies to image folders; {dataset} is always {size} px")
     hparams["backbone"] = backbone_name(hparams, explicit="backbone" in overrides)
     if hparams["noise_rate"] == 0:
         hparams |= {"noise_type": "none", "noise_matrix": None, "noisy_val": False}
-    if not hparams["clean_labels"]:
-        hparams |= {name: HPARAMS[name].default for name in ("clean_rounds", "clean_action")}
-    if hparams["freeze_until"] == "all":  # it judges once
-        hparams["clean_rounds"] = HPARAMS["clean_rounds"].default
-    if algorithm == "CORAL" and hparams["batch_size"] < 2:
-        raise UserError("CORAL needs a batch_size of at least 2 for its covariances")
-    if hparams["swad_stop"] and not hparams["swad"]:
-        raise UserError("swad_stop needs swad: true")
     if hparams["weights"] and not hparams["pretrained"]:
         raise UserError("weights names a file but pretrained is false; drop one of the two")
+    owners = [registry.find_algorithm(algorithm)] if registry.has_algorithm(algorithm) else []
+    for owner in owners + registry.callback_classes():
+        hparams = owner.checked_hparams(hparams)
     return hparams
 
 
@@ -158,17 +155,20 @@ def backbone_name(hparams: Mapping[str, Any], explicit: bool = False) -> str:
     raise UserError(f"{flags[0]} asks for {implied} but backbone is {name}; choose one")
 
 
-def complete(algorithm: str, input_shape: Sequence[int], hparams: Mapping[str, Any]) -> Hparams:
+def complete(
+    algorithm: str | type, input_shape: Sequence[int], hparams: Mapping[str, Any]
+) -> Hparams:
     """Check the keys an algorithm was given and fill in the rest. Others' keys pass through."""
     dataset = "RotatedMNIST" if input_shape[-1] <= 28 else "PACS"
+    own, title = hparams_of(algorithm), getattr(algorithm, "name", str(algorithm))
     given = {
-        name: HPARAMS[name].rule.check(name, value) if name in HPARAMS else value
+        name: own[name].rule.check(name, value) if name in own else value
         for name, value in hparams.items()
     }
-    defaults = declared_values(algorithm, dataset)
-    for name in sorted(map(str, given.keys() - HPARAMS.keys() - {*_DOMAINBED_LOOKALIKES})):
-        if match := nearest(name, defaults, cutoff=0.8):
-            warn(f"{name!r} is no hyper-parameter of {algorithm}; did you mean {match!r}?")
+    defaults = {name: hparam.variant(title, dataset).default for name, hparam in own.items()}
+    for name in sorted(map(str, given.keys() - own.keys() - {*_DOMAINBED_LOOKALIKES})):
+        if (match := nearest(name, defaults, cutoff=0.8)) and name not in all_hparams():
+            warn(f"{name!r} is no hyper-parameter of {title}; did you mean {match!r}?")
     completed = defaults | given
     return completed | {"backbone": backbone_name(completed)}
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
+from dgproto_algo.catalog import DATASETS, SMALL_IMAGES
 from dgproto_algo.errors import UserError
 
 Hparams = dict[str, Any]
@@ -47,7 +48,7 @@ class Rule:
             return self.clean(value)
         except UserError as error:  # the rule knows better what is wrong
             raise UserError(f"{name}: {error}") from None
-        except (ValueError, OverflowError):
+        except (ValueError, OverflowError, TypeError):
             shown = json.dumps(value, default=repr, ensure_ascii=False)
             raise UserError(f"{name} must be {self.text}, got {shown}") from None
 
@@ -89,6 +90,7 @@ def optional(rule: Rule) -> Rule:
 
 FLAG = _rule("true or false", lambda value: isinstance(value, bool), bool)
 TEXT = _rule("a non-empty string", lambda value: isinstance(value, str) and value != "", str)
+NUMBER = _rule("a number", _is_number, lambda value: value)
 POSITIVE = number("above 0", lambda value: value > 0)
 NON_NEGATIVE = number("of at least 0", lambda value: value >= 0)
 FRACTION = number("from 0 to 1", lambda value: 0 <= value <= 1)
@@ -130,7 +132,7 @@ class Variant:
 
 @dataclass(frozen=True)
 class Hparam:
-    """One hyper-parameter. It belongs to ``algorithm``, or to all of them if that is None."""
+    """One hyper-parameter. ``algorithm`` is filled in with the class that declares it."""
 
     name: str
     default: Any
@@ -143,8 +145,9 @@ class Hparam:
 
     def variant(self, algorithm: str, dataset: str) -> Variant:
         """Return the first variant that applies, or else the general setting."""
+        small = dataset in DATASETS and DATASETS[dataset].small
         for variant in self.variants:
-            if dataset in variant.names or algorithm in variant.names:
+            if {dataset, algorithm} & {*variant.names} or (small and variant.names == SMALL_IMAGES):
                 return variant
         return Variant((), self.default, self.search)
 

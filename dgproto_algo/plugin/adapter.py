@@ -6,12 +6,11 @@ import re
 from collections.abc import Iterator, Sequence
 from importlib import import_module
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
-from dgproto_algo.algorithm import Minibatches, Terms
+from dgproto_algo.algorithm import Minibatches, Terms, Trainable
 from dgproto_algo.backbones import Backbone, build_backbone, pool, starts_pretrained
 from dgproto_algo.errors import UserError
 from dgproto_algo.hparams import Hparams
@@ -47,9 +46,10 @@ def adapted(theirs: Any) -> type:
 
     @contextlib.contextmanager
     def our_networks() -> Iterator[None]:
+        original = {name: getattr(networks, name) for name in ours}
+        vars(networks).update(ours)
         try:
-            with mock.patch.multiple(networks, **ours):
-                yield
+            yield
         except (AssertionError, RuntimeError) as error:
             if "backpack" in str(error):
                 raise UserError(
@@ -58,19 +58,22 @@ def adapted(theirs: Any) -> type:
             if not torch.cuda.is_available() and re.search("CUDA|NVIDIA", str(error)):
                 raise UserError(f"DomainBed's {theirs.__name__} only runs on a GPU") from error
             raise
+        finally:
+            vars(networks).update(original)
 
-    class Adapted(theirs):
+    class Adapted(theirs, Trainable):
         resumable = False  # its state lies in attributes that we cannot know
         batch_dependent = True  # for all we know
-        unlabeled: list[Tensor] | None = None
 
         def __init__(self, *arguments: Any) -> None:
             with our_networks():
                 super().__init__(*arguments)
+            self.input_shape = tuple(arguments[0])
 
         def step(self, minibatches: Minibatches) -> Terms:
             with our_networks():
-                values = self.update([(x.contiguous(), y) for x, y in minibatches], self.unlabeled)
+                pairs = [(x.contiguous(), y) for x, y in minibatches]
+                values = theirs.update(self, pairs, self.unlabeled)
             return {name: torch.tensor(float(value)) for name, value in (values or {}).items()}
 
     return Adapted

@@ -1,6 +1,6 @@
 """Our algorithms as subclasses of a checkout's ``Algorithm``, on the backbones that it uses."""
 
-import sys
+import functools
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
@@ -13,23 +13,37 @@ from dgproto_algo.errors import UserError, warn
 from dgproto_algo.hparams import Hparams
 from dgproto_algo.hparams.resolve import domainbed_backbone
 from dgproto_algo.plugin import script
+from dgproto_algo.plugins import is_built_in
+from dgproto_algo.registry import find_algorithm, has_algorithm
 
 
 def extend(module: ModuleType) -> None:
     """Add the names it lacks. ``ALGORITHMS`` is its sweep's default, so that stays as it is."""
-    from dgproto_algo.algorithm import algorithm_class
+    for name in [name for name, home in ALGORITHMS.items() if is_built_in(home)]:
+        _add(name, module)
+    theirs = module.get_algorithm_class
 
-    for name in ALGORITHMS:
-        if name not in vars(module):
-            setattr(module, name, _derive(algorithm_class(name), module))
+    @functools.wraps(theirs)
+    def get_algorithm_class(algorithm_name: str) -> Any:
+        _add(algorithm_name, module)  # a plugin may have been imported since
+        return theirs(algorithm_name)
+
+    vars(module)["get_algorithm_class"] = get_algorithm_class
+
+
+def _add(name: str, module: ModuleType) -> bool:
+    """Add the algorithm if it is registered and the checkout lacks it. Say if it is one of ours."""
+    if name not in vars(module) and has_algorithm(name):
+        setattr(module, name, _derive(find_algorithm(name), module))
+    added = getattr(vars(module).get(name), "added_by_dgproto", False)
+    if name in ALGORITHMS and not added and not is_built_in(ALGORITHMS[name]):
+        raise UserError(f"the algorithm name {name!r} is in use by DomainBed; choose another")
+    return added
 
 
 def is_ours(name: str) -> bool:
     """Say whether the checkout's algorithm of that name is one that we added."""
-    if name not in ALGORITHMS:
-        return False
-    module = sys.modules.get("domainbed.algorithms") or import_module("domainbed.algorithms")
-    return getattr(getattr(module, name, None), "added_by_dgproto", False)
+    return has_algorithm(name) and _add(name, import_module("domainbed.algorithms"))
 
 
 def _derive(ours: Any, module: ModuleType) -> type:
@@ -42,6 +56,8 @@ def _derive(ours: Any, module: ModuleType) -> type:
         if script.running("train"):
             print(f"Backbone: {self.featurizer.origin}")
             script.record_revision("algorithm", self.revision)
+            script.record_plugins(base for base in ours.__mro__ if hasattr(base, "revision"))
+            self.prepare(*script.run_size())
             self.warn_of_idle_losses()
             if (self.featurizer.mean, self.featurizer.std) != (Backbone.mean, Backbone.std):
                 caveat(

@@ -1,6 +1,5 @@
 """A checkout's other algorithms (IRM, DANN, ...) in our runner: their classes and settings."""
 
-import functools
 import os
 import sys
 from importlib import import_module
@@ -11,25 +10,28 @@ from typing import Any
 
 from dgproto_algo.catalog import ALGORITHMS
 from dgproto_algo.errors import UserError, nearest, unknown
-from dgproto_algo.hparams import HPARAMS, Hparams, parse_overrides
-from dgproto_algo.hparams.resolve import apply_overrides, declared_values, search_seed
+from dgproto_algo.hparams import Hparams
+from dgproto_algo.hparams.resolve import apply_overrides, declared_for, declared_values, search_seed
 from dgproto_algo.hparams.spec import plain
 from dgproto_algo.plugin.hook import is_checkout
-from dgproto_algo.training.config import RunConfig
+from dgproto_algo.registry import has_algorithm
+from dgproto_algo.runs.config import RunConfig
 
 _THEIR_BACKBONE_KEYS = ("vit", "dinov2", "vit_attn_tune")
 
 
 def recipe(config: RunConfig) -> tuple[Hparams, Any]:
     """Return a checked run's hyper-parameters and, unless the algorithm is ours, its factory."""
-    if config.algorithm in ALGORITHMS:
+    if has_algorithm(config.algorithm):
         return config.resolved_hparams(), None
     algorithms = _checkout_algorithms()
     if algorithms is None:
         error = unknown("algorithm", config.algorithm, ALGORITHMS)
         if nearest(config.algorithm, ALGORITHMS, cutoff=0.8):
             raise error
-        raise UserError(f"{error} (DomainBed's others need a checkout; set DOMAINBED_DIR)")
+        raise UserError(
+            f"{error} (yours need --plugin; DomainBed's others need a checkout in DOMAINBED_DIR)"
+        )
     theirs = getattr(algorithms, config.algorithm, None)
     abstract = config.algorithm == "Algorithm" or config.algorithm.startswith("Abstract")
     if abstract or not (isinstance(theirs, type) and issubclass(theirs, algorithms.Algorithm)):
@@ -42,11 +44,10 @@ def recipe(config: RunConfig) -> tuple[Hparams, Any]:
     return _hparams(config), adapted(theirs)
 
 
-@functools.cache
 def own_keys(algorithm: str) -> set[str]:
     """Return the hyper-parameters that this algorithm has and ERM lacks."""
-    if algorithm in ALGORITHMS:
-        return {name for name, hparam in HPARAMS.items() if hparam.algorithm == algorithm}
+    if has_algorithm(algorithm):
+        return {hparam.name for hparam in declared_for(algorithm) if hparam.algorithm}
     keys = recipe(RunConfig(algorithm=algorithm).checked())[0].keys()
     return keys - _registry().default_hparams("ERM", "PACS") - declared_values("ERM", "PACS").keys()
 
@@ -88,7 +89,7 @@ def _hparams(config: RunConfig) -> Hparams:
     for name, value in theirs.items():
         if name not in _THEIR_BACKBONE_KEYS and (name not in hparams or value != erm.get(name)):
             hparams[name] = plain(value)
-    overrides = parse_overrides(config.hparams)
+    overrides = config.overrides
     for name in overrides.keys() & hparams.keys():
         if _kind(overrides[name]) != _kind(hparams[name]) and name in theirs:
             raise UserError(f"{name} must be like its default, {hparams[name]!r}")

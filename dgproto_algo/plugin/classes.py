@@ -6,8 +6,8 @@ from typing import Any
 
 from dgproto_algo.catalog import DATASETS, differences_from_official
 from dgproto_algo.caveats import caveat, incomplete
-from dgproto_algo.data.layout import name_key
 from dgproto_algo.errors import UserError, some
+from dgproto_algo.text import name_key
 
 _WAY_OUT = (
     "DomainBed would give its images other classes' labels. Give every domain the same class "

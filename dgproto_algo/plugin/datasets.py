@@ -9,6 +9,7 @@ from dgproto_algo.plugin import noise, script
 
 
 def extend(module: ModuleType) -> None:
+    script.take_plugin_flags()  # every script imports this module before it parses its flags
     if "RotatedDigits" not in vars(module):
         vars(module)["RotatedDigits"] = _rotated_digits(module.MultipleDomainDataset)
         # Its collector drops the datasets that it does not list, but its sweep runs them all.
@@ -26,7 +27,7 @@ def _rotated_digits(base: type) -> type:
         import torch
         from torch.utils.data import TensorDataset
 
-        from dgproto_algo.data.generated import generate
+        from dgproto_algo.data.sources.generated import generate
 
         data = generate(name, root, getattr(script.train_args(), "trial_seed", 0))
         x = torch.as_tensor(data.pixels).permute(0, 3, 1, 2).contiguous() / 255

@@ -10,16 +10,23 @@ from typing import Any
 
 from dgproto_algo import __version__
 from dgproto_algo.catalog import ALGORITHMS, DATASETS
-from dgproto_algo.data.layout import dataset_root
+from dgproto_algo.data.sources.layout import dataset_root
 from dgproto_algo.errors import UserError, nearest, unknown, warn
-from dgproto_algo.hparams import HPARAMS, Hparams, Scope, parse_overrides
-from dgproto_algo.hparams.resolve import GIVEN_TWICE, asks_for_noise, check_overrides, declared_for
+from dgproto_algo.hparams import Hparams, Scope, parse_overrides
+from dgproto_algo.hparams.owners import all_hparams, common_hparams, hparams_of
+from dgproto_algo.hparams.resolve import GIVEN_TWICE, asks_for_noise, check_overrides
 from dgproto_algo.hparams.spec import plain
+from dgproto_algo.moved import forwarding
 from dgproto_algo.plugin import script
 from dgproto_algo.plugin.algorithms import is_ours
-from dgproto_algo.training.config import held_out_indices
+from dgproto_algo.runs.config import held_out_indices
+from dgproto_algo.runs.declared import declared_now
 
-OUR_KEYS = [name for name, hparam in HPARAMS.items() if hparam.scope != Scope.DOMAINBED]
+__getattr__ = forwarding(__name__)
+
+
+def our_keys() -> list[str]:
+    return [name for name, hparam in all_hparams().items() if hparam.scope != Scope.DOMAINBED]
 
 
 def extend(registry: ModuleType) -> None:
@@ -31,10 +38,13 @@ def extend(registry: ModuleType) -> None:
         pairs = original(algorithm, like, random_seed)
         if is_ours(algorithm):
             pairs = {name: (default, plain(drawn)) for name, (default, drawn) in pairs.items()}
-            for hparam in declared_for(algorithm):
-                if hparam.algorithm:
+            common = common_hparams()
+            for name, hparam in hparams_of(algorithm).items():
+                if hparam != common.get(name):  # its own key, or its own default for a common one
                     default = hparam.variant(algorithm, dataset).default
-                    pairs[hparam.name] = default, hparam.draw(algorithm, dataset, random_seed)
+                    if hparam.scope == Scope.RUNNER:
+                        check_in_domainbed(algorithm, {name: default}, pairs)
+                    pairs[name] = default, hparam.draw(algorithm, dataset, random_seed)
         if args := script.train_args():
             _check_run(args, pairs)
         return pairs
@@ -45,9 +55,10 @@ def extend(registry: ModuleType) -> None:
 def check_in_domainbed(algorithm: str, overrides: Hparams, registered: Mapping[str, Any]) -> None:
     """Refuse what is misspelt or invalid, and what DomainBed's loop would silently ignore."""
     # One --hparams serves a whole sweep, so another algorithm's own keys may be among them.
-    check_overrides(algorithm, overrides, [*registered, *HPARAMS])
+    known = all_hparams()
+    check_overrides(algorithm, overrides, [*registered, *known])
     for name, value in overrides.items():
-        hparam = HPARAMS.get(name)
+        hparam = known.get(name)
         if hparam is None or name in registered:
             continue
         if value == hparam.default and name != "backbone":  # its default backbone is another
@@ -70,10 +81,11 @@ def _check_run(args: argparse.Namespace, registered: Mapping[str, Any]) -> None:
         with contextlib.suppress(ValueError, TypeError):  # the script reports what is not JSON
             overrides |= json.loads(text)
     strangers = [name for name in overrides if name not in registered]
-    named = is_ours(args.algorithm) or args.dataset == "RotatedDigits"
-    if not named and not any(name in OUR_KEYS for name in strangers):
+    by_plugin = (info := DATASETS.get(args.dataset)) and info.load and not info.generated
+    named = is_ours(args.algorithm) or args.dataset == "RotatedDigits" or by_plugin
+    if not named and not any(name in our_keys() for name in strangers):
         for name in strangers:
-            if match := nearest(name, OUR_KEYS, cutoff=0.8):
+            if match := nearest(name, our_keys(), cutoff=0.8):
                 warn(f"{name!r} in --hparams has no effect; did you mean {match!r}?")
         return
     script.claim_run(args)
@@ -84,6 +96,8 @@ def _check_run(args: argparse.Namespace, registered: Mapping[str, Any]) -> None:
         args.dataset = "RotatedDigits"  # its default, RotatedMNIST, would fail without a folder
         print("Neither --dataset nor --data_dir is given: training on RotatedDigits")
     _check_names(args)
+    ignored = {*strangers} & {*our_keys()} - {*hparams_of(args.algorithm)}
+    args.dgproto["declared"] = declared_now(args.algorithm, args.dataset, ignored)
     print(f"Harness: DomainBed's own loop, with the dgproto {__version__} plugin")
 
 
@@ -98,8 +112,11 @@ def _check_names(args: argparse.Namespace) -> None:
     algorithms, datasets = sys.modules["domainbed.algorithms"], sys.modules["domainbed.datasets"]
     if args.algorithm not in vars(algorithms):
         raise unknown("algorithm", args.algorithm, [*ALGORITHMS, *algorithms.ALGORITHMS])
-    if args.dataset == "Folders":
-        raise UserError("DomainBed's loop has no Folders; run `dgproto train` with the same flags")
+    info = DATASETS.get(args.dataset)
+    if args.dataset == "Folders" or (info and info.load and not info.generated):
+        raise UserError(
+            f"DomainBed's loop has no {args.dataset}; run `dgproto train` with the same flags"
+        )
     if args.dataset not in vars(datasets):
         raise unknown("dataset", args.dataset, ["RotatedDigits", *datasets.DATASETS])
     if args.dataset in DATASETS and DATASETS[args.dataset].folder:

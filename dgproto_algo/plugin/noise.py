@@ -17,16 +17,15 @@ from typing import Any
 from dgproto_algo.caveats import caveat, noise_far_from
 from dgproto_algo.data.splits import check_matrix_fits, noise_seed
 from dgproto_algo.errors import UserError
-from dgproto_algo.hparams import HPARAMS, Hparams, Scope
+from dgproto_algo.hparams import Hparams, Scope
 from dgproto_algo.hparams.declarations import NOISE_KEYS
+from dgproto_algo.hparams.owners import all_hparams
 from dgproto_algo.hparams.resolve import asks_for_noise, check_overrides
 from dgproto_algo.plugin import script
 from dgproto_algo.plugin.classes import check_classes
-from dgproto_algo.results.runfiles import RunFolder
-from noise_protocols import NoisyDataset, labels_of, protocols
-
-# Outside DomainBed's script, they are the only sign that a dataset is for one of our algorithms.
-_OUR_ALGORITHMS_KEYS = {n for n, h in HPARAMS.items() if h.algorithm and h.scope != Scope.DOMAINBED}
+from dgproto_algo.runs.files import RunFolder
+from noise_protocols import NoisyDataset, labels_of
+from noise_protocols.registry import REGISTERED
 
 
 @dataclass
@@ -127,12 +126,18 @@ def _mark_when_built(dataset_class: Any) -> None:
         if not outermost or not isinstance(hparams, dict):
             return
         noisy = asks_for_noise(hparams)
-        if noisy or script.claimed() or not _OUR_ALGORITHMS_KEYS.isdisjoint(hparams):
+        if noisy or script.claimed() or _for_our_algorithm(hparams):
             check_classes(self)
         if noisy:
             _mark(self, given.get("root"), given["test_envs"], hparams)
 
     dataset_class.__init__ = __init__
+
+
+def _for_our_algorithm(hparams: Hparams) -> bool:
+    """Outside DomainBed's script, its keys are the only sign of one."""
+    given = [hparam for name, hparam in all_hparams().items() if name in hparams]
+    return any(hparam.algorithm and hparam.scope != Scope.DOMAINBED for hparam in given)
 
 
 def _mark(dataset: Any, root: Any, test_envs: list[int], hparams: Hparams) -> None:
@@ -141,7 +146,9 @@ def _mark(dataset: Any, root: Any, test_envs: list[int], hparams: Hparams) -> No
     check_matrix_fits(settings.get("noise_matrix"), dataset.num_classes)
     if "noise_matrix" in settings:  # so that the run's records hold the numbers, not a file's name
         hparams["noise_matrix"] = settings["noise_matrix"]
-    script.record_revision("noise", protocols.REVISIONS[settings["noise_type"]])
+    kind = REGISTERED[settings["noise_type"]]
+    script.record_revision("noise", kind.revision)
+    script.record_plugins([kind.corrupt])
     sources = sum(env not in test_envs for env in range(len(dataset)))
     noise = _Noise(dataset.num_classes, settings, root, sources)
     names = dict(enumerate(dataset.ENVIRONMENTS or ()))

@@ -7,20 +7,25 @@ from dgproto_algo.algorithm import Algorithm, Minibatches, Terms, joined
 from dgproto_algo.backbones import pool
 from dgproto_algo.protocollab import attention
 from dgproto_algo.protocollab.cbam import CBAM
+from dgproto_algo.protocollab.hparams import DEFAULTS
 from dgproto_algo.protocollab.margin import margin_loss
 from dgproto_algo.protocollab.prototypes import PrototypeAlignment
+from dgproto_algo.registry import register_algorithm
 
 # Eq. 1 and 3 are sums, weighted for the paper's 3 × 8 images. Other batches are scaled to that.
 PAPER_BATCH = 24
 
 
+@register_algorithm
 class ProtoCollab(Algorithm):
     """Margin ranking, prototype alignment and collaborative attention on one backbone pass.
 
     In the paper's letters, ``featurizer`` is g, ``head`` is h and ``cbam`` is A.
     """
 
-    name = "ProtoCollab"
+    needs_images = False
+    batch_dependent = False
+    defaults = DEFAULTS
     backbone_losses = ("lambda_align",)
 
     def build(self) -> None:

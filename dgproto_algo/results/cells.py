@@ -1,14 +1,14 @@
 """From selected results to the cells of tables: means, spreads and paired differences, in %."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, pstdev, stdev
 
 from dgproto_algo.catalog import ALGORITHMS
 from dgproto_algo.caveats import tally
-from dgproto_algo.hparams.resolve import declared_values
+from dgproto_algo.hparams.declarations import shared_defaults
 from dgproto_algo.results.reading import OPTIMISER_KEYS
 from dgproto_algo.results.selection import SELECTIONS, HeldOut, Pick, Picks
 from dgproto_algo.results.setting import AVERAGING, CLEANING, Noise, Setting, pairs_text
@@ -121,8 +121,9 @@ def build_rows(picks: Picks, metrics: Sequence[str] = TEST_METRICS) -> list[Row]
         for setting, name, metric in sorted(rows, key=lambda key: _recency(key[0]))
         if setting.algorithm == "ERM"
     }
+    of_erm = {key for setting, _, _ in controls for key, _ in setting.method}  # its callbacks'
     for (setting, name, metric), row in rows.items():
-        found = (controls.get((control, name, metric)) for control in _controls(setting))
+        found = (controls.get((control, name, metric)) for control in _controls(setting, of_erm))
         erm = next(filter(None, found), None)
         clean = rows.get((replace(setting, noise=Noise()), name, metric))
         averaging = tuple(pair for pair in setting.method if pair[0] in AVERAGING)
@@ -142,9 +143,9 @@ def _experiment(setting: Setting) -> object:
     return setting.dataset, setting.domains, setting.data, setting.recipe
 
 
-def _controls(setting: Setting) -> list[Setting]:
+def _controls(setting: Setting, of_erm: set[str]) -> list[Setting]:
     """Return the ERM settings, cleaned alike, to compare with: one that averages alike first."""
-    averaged = {*CLEANING, *AVERAGING} - {"members"}
+    averaged = {*CLEANING, *AVERAGING, *of_erm} - {"members"}
     methods = [tuple(p for p in setting.method if p[0] in keys) for keys in (averaged, CLEANING)]
     setting = _without_revision(setting, "algorithm")
     return [replace(setting, algorithm="ERM", method=method) for method in methods]
@@ -192,13 +193,19 @@ def _caveats(
     caveats = tally([[c for c in run.caveats if c.selection in (None, selection)] for run in runs])
     if any(pick.clean_validation for pick in chosen.values()):
         caveats.append("the runs have noisy_val, but this selection validates on clean labels")
+    digests = {pair for run in runs for pair in run.plugins.items()}
+    for plugin, count in Counter(plugin for plugin, _ in sorted(digests)).items():
+        if count > 1:
+            caveats.append(
+                f"{plugin} was edited between runs; if results moved, raise its revision"
+            )
     if max(counts) > 1:
         number = f"{min(counts)} to {max(counts)}" if min(counts) < max(counts) else max(counts)
         caveats.append(f"each figure is selected from {number} hyper-parameter draws")
     elif any(run.hparams_seed for run in runs):
         caveats.append("the hyper-parameters are random draws, not the defaults")
     else:  # DomainBed's defaults are not the paper's
-        expected = declared_values(setting.algorithm, setting.dataset) | dict(setting.recipe)
+        expected = shared_defaults(setting.dataset) | dict(setting.recipe)
         used = zip(OPTIMISER_KEYS, runs[0].optimiser, strict=True)
         if other := tuple((k, value) for k, value in used if value not in (None, expected[k])):
             caveats.append(f"its defaults differ from the paper's in {pairs_text(other)}")
@@ -209,7 +216,8 @@ def _order(row: Row) -> tuple[object, ...]:
     setting, known = row.setting, list(ALGORITHMS)
     return (
         setting.dataset,
-        list(SELECTIONS).index(row.selection),
+        [*SELECTIONS, row.selection].index(row.selection),
+        row.selection,
         METRICS.index(row.metric),
         setting.data,
         repr(setting.recipe),

@@ -10,14 +10,17 @@ from safetensors.numpy import load_file
 
 from dgproto_algo.caveats import as_records
 from dgproto_algo.errors import UserError, some
-from dgproto_algo.results.provenance import caveats_of, merged_revisions, revisions_of
-from dgproto_algo.results.runfiles import Record, RunFolder, read_json
+from dgproto_algo.runs.files import Record, RunFolder, read_json
+from dgproto_algo.runs.provenance import caveats_of, merged_revisions, revisions_of
 
 # Members with another trial seed or split would have trained on this one's test images.
 _SHARED_ARGS = ("dataset", "test_envs", "trial_seed", "holdout_fraction", "uda_holdout_fraction")
 _MEMBER_ARGS = (*_SHARED_ARGS, "algorithm", "seed", "steps", "checkpoint_freq")
 _SHARED_HPARAMS = ("noise_type", "noise_rate", "noise_matrix", "noisy_val")
-_COPIED = ("fingerprint", "weights_digest", "classes", "domains", "sizes", "differences")
+_COPIED = (
+    *("fingerprint", "weights_digest", "classes", "domains", "sizes", "differences"),
+    *("overrides", "declared", "plugins"),
+)
 _FIGURES = {"val": "val", "id": "id", "in": "ood"}
 
 
@@ -86,7 +89,7 @@ def _summary(members: Sequence[RunFolder], output: RunFolder, selection: str) ->
     caveats = {
         c.text: c for s in summaries for c in caveats_of(s) if c.selection in (None, selection)
     }
-    return {name: first[name] for name in _COPIED} | {
+    return {name: first[name] for name in _COPIED if name in first} | {
         "revisions": merged_revisions(map(revisions_of, summaries)),
         "caveats": as_records(caveats.values()),
         "args": first["args"] | {"algorithm": algorithm, "output_dir": str(output.path)},

@@ -7,15 +7,15 @@ from pathlib import Path
 from dgproto_algo.caveats import as_records
 from dgproto_algo.errors import UserError
 from dgproto_algo.hparams import Hparams, parse_overrides
-from dgproto_algo.results.provenance import caveats_of, revisions_of
-from dgproto_algo.results.runfiles import FORMAT, Record, RunFolder, read_json
+from dgproto_algo.runs.files import FORMAT, Record, RunFolder, read_json
+from dgproto_algo.runs.provenance import caveats_of, revisions_of
 
 SUFFIX = ".runs.jsonl"
 
-_PLACES = ("data_dir", "output_dir", "cache_dir")
+_PLACES = ("data_dir", "output_dir", "cache_dir", "plugin")
 _KEPT = (
     *("fingerprint", "weights_digest", "domains", "differences"),
-    *("real_noise_rate", "cleaning", "seconds", "device"),
+    *("real_noise_rate", "cleaning", "seconds", "device", "declared", "plugins"),
 )
 
 
@@ -41,7 +41,8 @@ def portable(folder: RunFolder) -> Record:
 def _settings(run: Record) -> Record:
     args = {name: value for name, value in run["args"].items() if name not in _PLACES}
     args["hparams"] = _without_folders(parse_overrides(args.get("hparams")))
-    return {"args": args, "hparams": _without_folders(run["hparams"])}
+    given = {name: _without_folders(run[name]) for name in ("hparams", "overrides") if name in run}
+    return {"args": args} | given
 
 
 def _without_folders(hparams: Hparams) -> Hparams:

@@ -1,12 +1,11 @@
 """Tables as text, Markdown, LaTeX and HTML. In each, users' text stays text."""
 
-import html
 import re
 import unicodedata
 from collections.abc import Sequence
 
 from dgproto_algo.results.tables import Table
-from dgproto_algo.results.text import aligned
+from dgproto_algo.text import aligned
 
 _LATEX_SIGNS = {sign: f"\\{sign}" for sign in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -19,20 +18,6 @@ _LATEX_SIGNS = {sign: f"\\{sign}" for sign in "&%$#_{}"} | {
     # In braces, so that none is taken for an option of the line break before it, or a ligature.
     **{sign: f"{{{sign}}}" for sign in "[]*-`'"},
 }
-
-_STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 75rem; margin: 2rem auto;
-       padding: 0 1rem; }
-h2 { font-size: 1.05rem; margin: 2.2rem 0 .5rem; }
-.wide { overflow-x: auto; }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums; border-block: 2px solid; }
-th, td { padding: .25rem .7rem; text-align: right; white-space: nowrap; }
-th { border-bottom: 1px solid; }
-.label { text-align: left; white-space: normal; }
-tbody tr:nth-child(even) { background: #f3f5f8; }
-p { color: #555; font-size: .9rem; margin: .3rem 0; }
-img { max-width: 100%; display: block; margin: 1rem 0; }
-"""
 
 
 def _one_line(text: str) -> str:
@@ -114,28 +99,7 @@ def as_html(
     tables: Sequence[Table], preface: Sequence[str], figures: Sequence[tuple[str, str]]
 ) -> str:
     """Return one page that needs no other file. ``figures`` are descriptions with data URLs."""
+    import jinja2
 
-    def line(tag: str, cells: Sequence[str], left: int) -> str:
-        opening = [f'<{tag} class="label">'] * left + [f"<{tag}>"] * (len(cells) - left)
-        pairs = zip(opening, map(html.escape, cells), strict=True)
-        return f"<tr>{''.join(f'{start}{text}</{tag}>' for start, text in pairs)}</tr>"
-
-    def paragraphs(texts: Sequence[str]) -> list[str]:
-        return [f"<p>{html.escape(text)}</p>" for text in texts]
-
-    lines = [
-        '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">',
-        '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f"<title>Results</title>\n<style>{_STYLE}</style>\n<h1>Results</h1>",
-        *paragraphs(preface),
-        *(f'<img alt="{html.escape(text)}" src="{url}">' for text, url in figures),
-    ]
-    for table in tables:
-        lines += [
-            f'<h2>{html.escape(table.title)}</h2>\n<div class="wide"><table>',
-            f"<thead>{line('th', table.header, table.left)}</thead>\n<tbody>",
-            *(line("td", cells, table.left) for cells in table.body),
-            "</tbody></table></div>",
-            *paragraphs(table.notes),
-        ]
-    return "\n".join([*lines, "</html>", ""])
+    pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
+    return pages.get_template("report.html").render(tables=tables, preface=preface, figures=figures)

@@ -16,10 +16,10 @@ from matplotlib.font_manager import get_font_names
 
 from dgproto_algo.errors import some, warn
 from dgproto_algo.results.cells import CONFIDENCE, Row
-from dgproto_algo.results.runfiles import CURVE_BOOKKEEPING, Record
-from dgproto_algo.results.selection import SELECTIONS
+from dgproto_algo.results.selection import selection_title
 from dgproto_algo.results.setting import Noise
 from dgproto_algo.results.tables import grouped, labelled, row_notes
+from dgproto_algo.runs.files import CURVE_BOOKKEEPING, Record
 
 _MARKERS = "osD^vP*X<>"
 _MISSING_GLYPH = r"Glyph (\d+) .*missing from"
@@ -89,7 +89,7 @@ def noise_figure(rows: list[Row], spread: str) -> Figure | None:
             name = kind.kind + ", noisy validation" * kind.noisy_val
             panel.set(xlabel=f"noise rate ({name})", ylabel=f"{metric.upper()} accuracy (%)")
     figure.legend(handles.values(), handles.keys(), loc="outside right center", frameon=False)
-    figure.suptitle(f"{rows[0].setting.dataset}; selection: {SELECTIONS[rows[0].selection]}")
+    figure.suptitle(f"{rows[0].setting.dataset}; selection: {selection_title(rows[0].selection)}")
     _add_notes(figure, rows)
     return figure
 
@@ -110,7 +110,7 @@ def difference_figure(rows: list[Row]) -> Figure | None:
     panel.set_ylim(len(gaps) - 0.5, -0.5)
     panel.set_xlabel(f"OOD accuracy minus ERM's, in points, with {CONFIDENCE:.0%} interval")
     _add_notes(figure, [row for row in rows if row.metric == "ood"])
-    figure.suptitle(f"{rows[0].setting.dataset}; selection: {SELECTIONS[rows[0].selection]}")
+    figure.suptitle(f"{rows[0].setting.dataset}; selection: {selection_title(rows[0].selection)}")
     return figure
 
 

@@ -5,7 +5,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +16,10 @@ from dgproto_algo.caveats import Caveat, from_records
 from dgproto_algo.errors import UserError, some, warn
 from dgproto_algo.hparams.spec import integer
 from dgproto_algo.results import figures
-from dgproto_algo.results.provenance import caveats_of
-from dgproto_algo.results.runfiles import Record, RunFolder, check_format, read_json, read_lines
-from dgproto_algo.results.setting import Pairs, Setting, setting_of
+from dgproto_algo.results.setting import Pairs, Setting, as_pairs, setting_of
+from dgproto_algo.runs.declared import declared_then
+from dgproto_algo.runs.files import Record, RunFolder, check_format, read_json, read_lines
+from dgproto_algo.runs.provenance import caveats_of
 
 OPTIMISER_KEYS = ("lr", "batch_size", "weight_decay")
 _COUNT = integer(0)
@@ -37,6 +38,8 @@ class FinishedRun:
         every_step: whether the records cover every checkpoint.
         selections: the summary's, for our runs.
         noisy_in_acc: like ``in_acc``, for a held-out pair scored against noisy labels.
+        defaults: those of its day, for the keys that it did not change.
+        plugins: a digest of each plugin's code.
     """
 
     path: str
@@ -55,12 +58,14 @@ class FinishedRun:
     seed: int | None = None
     caveats: list[Caveat] = field(default_factory=list)
     noisy_in_acc: NDArray[np.float64] | None = None
+    defaults: Pairs = ()
+    plugins: dict[str, str] = field(default_factory=dict)
 
     @property
     def identity(self) -> object:
         """What the run was asked to do. A copy has the same, and so has a rerun."""
         asked = self.setting, self.pinned, self.trial, self.held_out, self.hparams_seed, self.seed
-        return *asked, *self.selections
+        return *asked, *self.selections, self.defaults if self.plugins else ()
 
 
 @dataclass
@@ -95,11 +100,23 @@ def find_runs(input_dirs: Iterable[str | os.PathLike[str]]) -> Found:
     in_folders = {run.identity for run in found.runs}
     for file in dict.fromkeys(saved):
         _add_saved(found, _read_figures(file), in_folders)
+    _separate_defaults(found.runs)
     if found.copies:
         warn(f"leaving out {len(found.copies)} copies of other runs: {some(found.copies, 3)}")
     if found.unfinished:
         warn(f"leaving out {len(found.unfinished)} unfinished runs: {some(found.unfinished, 3)}")
     return found
+
+
+def _separate_defaults(runs: list[FinishedRun]) -> None:
+    """Where a key's default changed between runs of one setting, make the default part of it."""
+    values: dict[tuple[Setting, str], set[object]] = defaultdict(set)
+    for run in runs:
+        for name, value in run.defaults:
+            values[run.setting, name].add(value)
+    for run in runs:
+        apart = [(f"default {k}", v) for k, v in run.defaults if len(values[run.setting, k]) > 1]
+        run.setting = replace(run.setting, method=(*run.setting.method, *apart))
 
 
 def _folders(root: Path, seen: set[str]) -> Iterator[tuple[str, list[str]]]:
@@ -213,7 +230,9 @@ def _read_domainbeds(folder: RunFolder) -> FinishedRun:
     known = info.domains if info and len(info.domains) == count else ()
     domains = known or tuple(f"env{env}" for env in range(count))
     added = first["args"].get("dgproto", {})  # by the plugin, to a run that uses anything of ours
-    source = first | {"revisions": added.get("revisions", {})}
+    source = first | {
+        key: added[key] for key in ("revisions", "declared", "plugins") if key in added
+    }
     run = _finished(folder, source, records, domains, records[-1]["step"] + 1)
     run.caveats = from_records(added.get("caveats", ()))
     if np.isnan(run.out_acc).any():
@@ -261,6 +280,8 @@ def _finished(
     losses = {key for record in records[:1] + records[-1:] for key in record if "loss" in key}
     table[[not math.isfinite(sum(r.get(key) or 0 for key in losses)) for r in records]] = np.nan
     hparams, held_out = source.get("hparams", {}), tuple(sorted(map(int, args["test_envs"])))
+    declared, changed = declared_then(source, args["algorithm"]), dict(setting.method)
+    own = [k for k in declared["own"] + declared["searched"] if k not in changed]
     return FinishedRun(
         path=str(folder.path),
         setting=setting,
@@ -275,6 +296,8 @@ def _finished(
         every_step=True,
         seed=args.get("seed"),
         noisy_in_acc=_noisy_table(records, held_out, len(domains)),
+        defaults=as_pairs({k: declared["defaults"][k] for k in own}),
+        plugins=source.get("plugins", {}),
     )
 
 

@@ -14,14 +14,14 @@ from dgproto_algo.results.figures import figures_text
 from dgproto_algo.results.reading import Found, find_runs
 from dgproto_algo.results.selection import SELECTIONS, select
 from dgproto_algo.results.tables import Style, grouped, standard_tables
-from dgproto_algo.results.text import write_csv
 from dgproto_algo.results.tidy import flat, tidy_rows
+from dgproto_algo.text import write_csv
 
 if TYPE_CHECKING:
     import pandas
 
 Folder = str | os.PathLike[str]
-DEFAULT_SELECTIONS = tuple(name for name in SELECTIONS if name != "last")
+DEFAULT_SELECTIONS = tuple(name for name in SELECTIONS if name != "last")  # and any plugin's
 
 
 def collect(
@@ -55,15 +55,17 @@ class Report:
     ) -> "Report":
         if style.spread not in SPREADS:
             raise unknown("spread", style.spread, SPREADS)
-        for name in selections:
-            if name not in SELECTIONS:
-                raise unknown("selection", name, SELECTIONS)
         for name in metrics:
             if name not in METRICS:
                 raise unknown("metric", name, METRICS)
         found, where = find_runs(input_dirs), ", ".join(map(str, input_dirs))
         if not found.runs:
             raise UserError(f"there is no finished run in {where}")
+        others = sorted({name for run in found.runs for name in run.selections} - {*SELECTIONS})
+        selections = [*selections, *others] if selections is DEFAULT_SELECTIONS else selections
+        for name in selections:
+            if name not in (*SELECTIONS, *others):
+                raise unknown("selection", name, [*SELECTIONS, *others])
         rows = build_rows(select(found.runs), metrics)
         rows = [row for row in rows if row.selection in selections]
         if not rows:

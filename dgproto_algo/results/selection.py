@@ -21,6 +21,7 @@ SELECTIONS = {
     "eoa": "moving average (EoA)",
     "last": "last step",
 }
+_FROM_RECORDS = ("iid", "leave_one_out", "oracle", "last")
 
 HeldOut = tuple[int, ...]
 # By trial, search seed and the two held-out domains. Repeats differ in ``--seed``.
@@ -44,6 +45,11 @@ class Pick:
 
 # For a setting and a selection method: the pick of each trial and held-out domain.
 Picks = dict[tuple[Setting, str], dict[tuple[int, HeldOut], Pick]]
+
+
+def selection_title(name: str) -> str:
+    """A plugin's callback goes by its name."""
+    return SELECTIONS.get(name, name)
 
 
 def select(runs: list[FinishedRun]) -> Picks:
@@ -76,7 +82,7 @@ def _select_among(
         if len(held_out) != 1:  # other numbers of held-out domains get rows of their own
             own = replace(setting, recipe=(*setting.recipe, ("domains_held_out", len(held_out))))
         groups = _repeats(candidates)
-        for name in SELECTIONS:
+        for name in dict.fromkeys([*SELECTIONS, *(n for r in candidates for n in r.selections)]):
             pick = _best(groups, partial(_pick, name, pairs=pairs, noisy_pairs=noisy_pairs))
             if pick is None:
                 continue
@@ -160,7 +166,7 @@ def _held_out_curve(
 def _pick(name: str, run: FinishedRun, pairs: Pairs, noisy_pairs: bool) -> Pick | None:
     if chosen := run.selections.get(name):
         return Pick(chosen["val_acc"], chosen["ood_acc"], chosen["id_acc"], (run,))
-    if not run.steps or not run.held_out or name in ("swad", "eoa"):
+    if not run.steps or not run.held_out or name not in _FROM_RECORDS:
         return None
     held_out = list(run.held_out)
     sources = [env for env in range(run.in_acc.shape[1]) if env not in held_out]

@@ -1,6 +1,5 @@
 """What a run is a measurement of. Only runs of one setting ever share a cell of a table."""
 
-import functools
 import json
 import os
 from collections.abc import Mapping
@@ -8,16 +7,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dgproto_algo.catalog import ALGORITHMS, DATASETS
-from dgproto_algo.hparams import HPARAMS, Hparams, Scope, parse_overrides, seed_hash
-from dgproto_algo.hparams.declarations import NOISE_KEYS
+from dgproto_algo.hparams import Hparams, parse_overrides, seed_hash
+from dgproto_algo.hparams.declarations import NOISE_KEYS, SHARED
 from dgproto_algo.hparams.resolve import (
     asks_for_noise,
-    declared_values,
     domainbed_backbone,
-    search_seed,
 )
-from dgproto_algo.results.provenance import revision_text, revisions_of
-from dgproto_algo.results.runfiles import Record
+from dgproto_algo.runs.declared import declared_then
+from dgproto_algo.runs.files import Record
+from dgproto_algo.runs.provenance import revision_text, revisions_of
 
 Pairs = tuple[tuple[str, Any], ...]
 
@@ -76,7 +74,7 @@ class Setting:
 
     Attributes:
         data: the data's fingerprint or, for DomainBed's runs, their ``data_dir``.
-        method: the algorithm's own keys and those of cleaning, where they are not the defaults.
+        method: the keys of the algorithm and of the callbacks, where they are not the defaults.
         recipe: what all algorithms share, where it is not the paper's recipe.
         revisions: the algorithm's and the judge's, where they are not the first.
     """
@@ -129,42 +127,38 @@ def setting_of(run: Record, domains: tuple[str, ...], steps: int) -> tuple[Setti
     members = run.get("members", [])
     algorithm = (members[0]["args"] if members else args)["algorithm"]
     dataset = args["dataset"]
-    defaults = _declared(algorithm, dataset, None)
-    drawn = _declared(
-        algorithm, dataset, search_seed(int(args["hparams_seed"]), int(args["trial_seed"]))
-    )
-    given = args.get("hparams")
+    declared = declared_then(run, algorithm)
+    defaults = declared["defaults"]
+    given = run.get("overrides", args.get("hparams"))
     given = given if isinstance(given, dict) else parse_overrides(given)
+    # Whether a searched key that the user left alone should be at its default.
+    at_defaults = ours and not args["hparams_seed"] and algorithm in ALGORITHMS
     if not ours:
         size = 28 if dataset in DATASETS and DATASETS[dataset].small else 224
         hparams = hparams | {"backbone": domainbed_backbone(size, hparams)}
 
     changed, pinned = {}, {}
     for name, value in (given | hparams).items():
-        hparam = HPARAMS.get(name)
-        # In DomainBed's sweeps every algorithm is handed the keys of ours, to no effect.
-        not_its_own = hparam and name not in defaults and hparam.scope != Scope.DOMAINBED
-        if name in _NOT_COMPARED or not_its_own:
+        if name in _NOT_COMPARED or name in declared["ignored"]:
             continue
-        if hparam is None or name not in defaults:  # one of DomainBed's that we do not declare
+        if name not in defaults:  # one of DomainBed's that we do not declare
             if value != _DOMAINBED_RECIPE.get(name, None if name in given else value):
                 changed[name] = value
-        elif hparam.variant(algorithm, dataset).search is None:
+        elif name not in declared["searched"]:
             if value != defaults[name]:
                 changed[name] = value
-        elif name in given or (value != drawn[name] and _predictable(name, algorithm, ours)):
+        elif name in given or (at_defaults and value != defaults[name]):
             changed[name] = value
             if value == defaults[name] and (ours or name != "batch_size"):
                 pinned[name] = value
     if run.get("weights_digest"):
         changed["weights"] = run["weights_digest"]
     if members:
-        changed["members"] = _members_text(members, dataset)
+        changed["members"] = _members_text(members)
 
     def is_method(name: str) -> bool:
-        if name in HPARAMS:
-            return name in AVERAGING + CLEANING or HPARAMS[name].algorithm is not None
-        return name not in _DOMAINBED_RECIPE
+        shared = name in SHARED or (name in defaults and name not in declared["own"])
+        return not shared and name not in (*_DOMAINBED_RECIPE, "swad_stop")
 
     recipe = {name: value for name, value in changed.items() if not is_method(name)}
     revisions = {
@@ -177,22 +171,12 @@ def setting_of(run: Record, domains: tuple[str, ...], steps: int) -> tuple[Setti
         domains,
         run["fingerprint"] if ours else os.path.normpath(args.get("data_dir") or "."),
         args["algorithm"],
-        _pairs({name: value for name, value in changed.items() if is_method(name)}),
-        _pairs(recipe | _schedule(args, steps, ours)),
+        as_pairs({name: value for name, value in changed.items() if is_method(name)}),
+        as_pairs(recipe | _schedule(args, steps, ours)),
         replace(Noise.of(hparams), revision=revisions.pop("noise", "")),
-        _pairs({f"{part} revision": text for part, text in revisions.items()}),
+        as_pairs({f"{part} revision": text for part, text in revisions.items()}),
     )
-    return setting, _pairs(pinned)
-
-
-@functools.cache
-def _declared(algorithm: str, dataset: str, seed: int | None) -> Hparams:
-    return declared_values(algorithm, dataset, seed)
-
-
-def _predictable(name: str, algorithm: str, ours: bool) -> bool:
-    """Say whether we know what a run draws for this key, and so can tell that it was changed."""
-    return algorithm in ALGORITHMS and (ours or HPARAMS[name].scope != Scope.DOMAINBED)
+    return setting, as_pairs(pinned)
 
 
 def _schedule(args: Record, steps: int, ours: bool) -> dict[str, Any]:
@@ -206,13 +190,11 @@ def _schedule(args: Record, steps: int, ours: bool) -> dict[str, Any]:
     return {name: found[name] for name in usual if found.get(name, usual[name]) != usual[name]}
 
 
-def _members_text(members: list[Record], dataset: str) -> int | str:
+def _members_text(members: list[Record]) -> int | str:
     """Count an ensemble's members; mark a mixed ensemble so that it pools only with its like."""
-    kinds = [  # with the defaults of the keys that an older release's run lacks
-        (args["algorithm"], args["steps"], _declared(args["algorithm"], dataset, None) | hparams)
-        for args, hparams in ((m["args"], m["hparams"]) for m in members)
-    ]
-    if all(kind == kinds[0] for kind in kinds):
+    kinds = [m["hparams"] | {k: m["args"][k] for k in ("algorithm", "steps")} for m in members]
+    # A key that an older release's run lacks was at its default.
+    if all(kind.get(name, value) == value for kind in kinds for name, value in kinds[0].items()):
         return len(members)
     asked = [
         [str(m["args"][k]) for k in ("algorithm", "steps", "hparams", "hparams_seed")]
@@ -221,7 +203,7 @@ def _members_text(members: list[Record], dataset: str) -> int | str:
     return f"{len(members)} mixed {seed_hash(sorted(asked)):08x}"
 
 
-def _pairs(values: Mapping[str, Any]) -> Pairs:
+def as_pairs(values: Mapping[str, Any]) -> Pairs:
     return tuple(
         (name, json.dumps(value, sort_keys=True) if isinstance(value, list | dict) else value)
         for name, value in sorted(values.items())

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from dgproto_algo.errors import some
 from dgproto_algo.results.cells import CONFIDENCE, SPREADS, Cell, Difference, Row
-from dgproto_algo.results.selection import SELECTIONS
+from dgproto_algo.results.selection import selection_title
 from dgproto_algo.results.setting import ABLATED, AVERAGING, Noise, Setting, pairs_text
 
 Key = TypeVar("Key", bound=Hashable)
@@ -117,7 +117,7 @@ def row_notes(rows: list[Row], label: Callable[[Row], str]) -> list[str]:
 
 
 def _title(row: Row, what: str) -> str:
-    return f"{row.setting.dataset}: {what}; selection: {SELECTIONS[row.selection]}"
+    return f"{row.setting.dataset}: {what}; selection: {selection_title(row.selection)}"
 
 
 def domain_table(rows: list[Row], style: Style) -> Table:

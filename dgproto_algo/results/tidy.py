@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from dgproto_algo.hparams.resolve import declared_values
+from dgproto_algo.hparams.declarations import shared_defaults
 from dgproto_algo.results.cells import Difference, Row
 from dgproto_algo.results.tables import method_label
 
@@ -34,7 +34,7 @@ def tidy_rows(row: Row, spread: str) -> list[dict[str, Any]]:
             "n": len(cell.trials),
             **_difference("vs_erm", cell.versus_erm),
             **_difference("drop", cell.drop),
-            "backbone": recipe.get("backbone", declared_values("ERM", setting.dataset)["backbone"]),
+            "backbone": recipe.get("backbone", shared_defaults(setting.dataset)["backbone"]),
             "data": setting.data,
             "method": dict(setting.method),
             "recipe": recipe,

@@ -1,1 +1,1 @@
-"""The built-in runner: its loop, evaluation, weight averaging and checkpoints."""
+"""The built-in runner: its loop, evaluation, resuming and devices."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import threading
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,13 +18,15 @@ class Tee:
         self.terminal = terminal
         self._path: Path | None = None
         self._pending = ""
+        self._thread = threading.current_thread()  # what others print is not the run's
 
     def write(self, text: str) -> int:
         with contextlib.suppress(BrokenPipeError):  # a closed pipe is no reason to lose a run
             encoding = getattr(self.terminal, "encoding", None) or "utf-8"
             self.terminal.write(text.encode(encoding, "backslashreplace").decode(encoding))
             self.terminal.flush()
-        self.log(text)
+        if threading.current_thread() is self._thread:
+            self.log(text)
         return len(text)
 
     def log(self, text: str) -> None:

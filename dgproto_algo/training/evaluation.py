@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dgproto_algo.algorithm import Trainable
 from dgproto_algo.backbones import Backbone, pool
 from dgproto_algo.data.feed import FrozenOutputs, Images
 from dgproto_algo.data.splits import Splits
@@ -38,13 +39,15 @@ class Score:
 Scores = dict[Part, Score]
 
 
-def batch_plan(algorithm: Any, count: int, device: torch.device, cached: bool = False) -> list[Any]:
+def batch_plan(
+    algorithm: Trainable, count: int, device: torch.device, cached: bool = False
+) -> list[Any]:
     """Return the batches, as positions from 0 to ``count``, in which to predict.
 
     Where a prediction may depend on the rest of its batch, images are shuffled with a fixed seed
     and grouped as in DomainBed. Otherwise the size only affects speed.
     """
-    if getattr(algorithm, "batch_dependent", False):
+    if algorithm.batch_dependent:
         order, size = np.random.RandomState(0).permutation(count), DOMAINBED_BATCH
     else:
         large_on_cpu = device.type == "cpu" and algorithm.input_shape[-1] > 128 and not cached
@@ -60,7 +63,7 @@ class Evaluator:
     splits: Splits
     between_batches: Callable[[], None] = lambda: None
 
-    def score(self, algorithm: Any, parts: Iterable[Part]) -> Scores:
+    def score(self, algorithm: Trainable, parts: Iterable[Part]) -> Scores:
         algorithm.eval()
         try:
             return {part: self._score(algorithm, part) for part in parts}
@@ -80,7 +83,7 @@ class Evaluator:
             if part in scores
         }
 
-    def features(self, algorithm: Any, parts: list[Part]) -> Tensor:
+    def features(self, algorithm: Trainable, parts: list[Part]) -> Tensor:
         """Return the backbone's pooled features, part after part."""
         maps: deque[Tensor] = deque(maxlen=1)
 
@@ -96,12 +99,12 @@ class Evaluator:
             algorithm.eval()
             return torch.cat([self._outputs(algorithm, part, pooled) for part in parts])
 
-    def _score(self, algorithm: Any, part: Part) -> Score:
+    def _score(self, algorithm: Trainable, part: Part) -> Score:
         labels = self.splits.labels[self.splits.parts[part]]
         return Score(self._outputs(algorithm, part, algorithm.predict), torch.from_numpy(labels))
 
     @torch.no_grad()
-    def _outputs(self, algorithm: Any, part: Part, of: Callable[[Tensor], Tensor]) -> Tensor:
+    def _outputs(self, algorithm: Trainable, part: Part, of: Callable[[Tensor], Tensor]) -> Tensor:
         indices, cached = self.splits.parts[part], isinstance(self.images, FrozenOutputs)
         batches = batch_plan(algorithm, len(indices), self.images.device, cached)
         outputs = []

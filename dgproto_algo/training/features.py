@@ -3,11 +3,11 @@
 import dataclasses
 import hashlib
 from importlib.metadata import version
-from typing import Any
 
 import numpy as np
 import torch
 
+from dgproto_algo.algorithm import Trainable
 from dgproto_algo.backbones import Backbone
 from dgproto_algo.data.cache import DECODING
 from dgproto_algo.data.dataset import Indices
@@ -16,13 +16,14 @@ from dgproto_algo.data.load import reads_as_seen
 from dgproto_algo.data.shards import Rows, shared_rows
 from dgproto_algo.errors import warn
 from dgproto_algo.machine import cache_home
+from dgproto_algo.registry import dataset_info
 from dgproto_algo.training.evaluation import batch_plan
 from dgproto_algo.training.run import Run, backbone_of
 
 _VERSION = 1  # of what the stages compute and of the files; part of every key
 
 
-def use_cached_features(run: Run, algorithm: Any, feed: Feed) -> None:
+def use_cached_features(run: Run, algorithm: Trainable, feed: Feed) -> None:
     """Switch the feed and the backbone over to cached features, if that changes no result."""
     backbone, images = backbone_of(algorithm), feed.images
     if not backbone.frozen_stages or run.config.no_cache:
@@ -30,8 +31,9 @@ def use_cached_features(run: Run, algorithm: Any, feed: Feed) -> None:
     if feed.augmented:
         print("Features are not cached, since data_augmentation changes the images at every step")
         return
-    if getattr(algorithm, "needs_images", True):
-        print(f"Features are not cached, since {run.config.algorithm} needs the images themselves")
+    if algorithm.needs_images:
+        name = run.config.algorithm
+        print(f"Features are not cached, since {name} needs the images themselves (needs_images)")
         return
 
     @torch.no_grad()
@@ -66,6 +68,7 @@ def _key(run: Run, backbone: Backbone, device: torch.device) -> str:
         version("timm"),
         run.data.fingerprint,
         run.data.input_shape,
+        run.data.from_files,
         reads_as_seen(run.config.dataset),
     ]
     facts += [backbone.mean, backbone.std, backbone.frozen_stages, device.type]
@@ -73,7 +76,7 @@ def _key(run: Run, backbone: Backbone, device: torch.device) -> str:
     if backbone.all_frozen:
         facts += [hparams["map_size"], hparams["class_token"]]
     digest = hashlib.sha256(ascii(facts).encode())
-    if not run.data.from_files:  # their fingerprint names the source, which all trials share
+    if dataset_info(run.config.dataset).generated:  # all trials share their fingerprint
         digest.update(np.ascontiguousarray(run.data.pixels).data)
     for layers in list(backbone.stages().values())[: backbone.frozen_stages]:
         for layer in layers:

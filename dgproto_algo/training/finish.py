@@ -1,73 +1,78 @@
 """Score a run's chosen models on the test splits, and write its results."""
 
 import platform
+from collections.abc import Callable
 from importlib.metadata import version
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from dgproto_algo import __version__
 from dgproto_algo.algorithm import check_finite, joined
+from dgproto_algo.backbones import live_batch_norms
 from dgproto_algo.caveats import recorded_caveats
-from dgproto_algo.data.splits import real_noise_rate
-from dgproto_algo.results.runfiles import Record
+from dgproto_algo.data.splits import real_noise_rate, training_images
+from dgproto_algo.errors import UserError, some
+from dgproto_algo.runs.files import Record
+from dgproto_algo.runs.summary import Selection, Summary, read_summary
+from dgproto_algo.training.callback import Choice
 from dgproto_algo.training.evaluation import Scores, accuracy_fields, mean_accuracy
 from dgproto_algo.training.loop import Trainer
 from dgproto_algo.training.run import Run, backbone_of
-from dgproto_algo.training.selection import Choice, refresh_batch_norm
-from dgproto_algo.training.suspects import detection
 from dgproto_algo.training.tensorfiles import save_model_pkl, save_tensors
-from dgproto_algo.training.weights import wearing
+from dgproto_algo.training.weights import using_weights
+
+REFRESH_BATCHES = 100
 
 
-def finish(trainer: Trainer) -> Record:
+def finish(trainer: Trainer) -> Summary:
     """Write every result file, ``done`` last, and return the summary."""
     run, folder, splits = trainer.run, trainer.run.folder, trainer.run.splits
-    choices = {
-        "iid": Choice(trainer.best.weights, {"step": trainer.best.step}),
-        "last": Choice({}, {"step": trainer.step}),
-    }
-    if trainer.swad is not None:
-        choices["swad"] = trainer.swad.choice()
-    if trainer.eoa is not None:
-        choices["eoa"] = trainer.eoa.choice(trainer.step)
+    offered = {c.name or each.name: c for each in trainer.callbacks if (c := each.choice())}
+    offered["last"] = Choice({}, {"step": trainer.step}, checkpoint=trainer.step)
+    choices = dict(sorted(offered.items(), key=lambda item: item[1].checkpoint is None))
     print("Scoring the test splits")
     scores: dict[str, Scores] = {}
+    by_step: dict[int, Scores] = {}
     for name, choice in choices.items():
-        same_model = name == "last" and trainer.best.step == trainer.step
-        scores[name] = scores["iid"] if same_model else _score_and_save(trainer, name, choice)
+        same_model = by_step.get(trainer.step) if name == "last" else None
+        scores[name] = same_model or _score_and_save(trainer, name, choice)
+        if choice.checkpoint is not None:
+            by_step[choice.checkpoint] = scores[name]
     if not run.config.skip_model_save:
-        save_model_pkl(folder, folder.model, run.model_header(), trainer.algorithm.state_dict())
+        header = run.model_header(trainer.feed.images)
+        save_model_pkl(folder, folder.model, header, trainer.algorithm.state_dict())
 
     reported = [*splits.of_sources("val"), *splits.of_sources("id"), *splits.of_held_out("in")]
-    logits = {f"labels/{env}/{part}": scores["iid"][env, part].labels for env, part in reported}
+    logits = {f"labels/{env}/{part}": scores["last"][env, part].labels for env, part in reported}
     for name in choices:
         logits |= {f"{name}/{env}/{part}": scores[name][env, part].logits for env, part in reported}
     save_tensors(folder, folder.logits, logits)
-    selections = {name: _selection(run, scores[name]) | choices[name].facts for name in choices}
-    summary = _summary(trainer, selections)
-    if (cleaner := trainer.cleaner) and cleaner.verdict:
-        save_tensors(folder, folder.verdict, vars(cleaner.verdict))
-        summary["cleaning"] = {"rounds": cleaner.rounds, **detection(run, cleaner.verdict)}
-    folder.write_lines(folder.records, _records(trainer, scores))
-    folder.write_json(folder.summary, summary)
+    selections = {name: _selection(run, scores[name], choices[name]) for name in choices}
+    summary = dict(_summary(trainer, selections))
+    for callback in trainer.callbacks:
+        callback.on_end(summary)
+    folder.write_lines(folder.records, _records(trainer, by_step))
+    folder.write_json(folder.summary, summary | {"caveats": recorded_caveats()})
     folder.mark_done()
     folder.resume.unlink(missing_ok=True)
-    return summary
+    return read_summary(folder)
 
 
 def _score_and_save(trainer: Trainer, name: str, choice: Choice) -> Scores:
     run, algorithm, splits = trainer.run, trainer.algorithm, trainer.run.splits
     parts = [*splits.of_sources("val"), *splits.of_sources("id"), *splits.of_held_out("in")]
-    if name in ("iid", "last"):  # DomainBed's collector wants these of every record
+    if choice.checkpoint is not None:  # DomainBed's collector wants these of every record
         parts += splits.of_held_out("out") + splits.of_held_out("uda")
+    if strangers := sorted(choice.weights.keys() - algorithm.state_dict().keys()):
+        raise UserError(f"the {name} model has weights that the algorithm lacks: {some(strangers)}")
 
     def batch(index: int) -> torch.Tensor:
         trainer.stop.check()
         return joined(trainer.feed.minibatches(trainer.steps + index))[0]
 
-    with wearing(algorithm, choice.weights):
-        if name == "swad":
+    with using_weights(algorithm, choice.weights):
+        if choice.refresh_batch_norm:
             refresh_batch_norm(algorithm, batch, trainer.steps)
         scores = trainer.evaluator.score(algorithm, parts)
         check_finite({f"the {name} model's test loss": sum(s.loss for s in scores.values())})
@@ -76,7 +81,27 @@ def _score_and_save(trainer: Trainer, name: str, choice: Choice) -> Scores:
     return scores
 
 
-def _selection(run: Run, scores: Scores) -> Record:
+@torch.no_grad()
+def refresh_batch_norm(model: Any, batch: Callable[[int], torch.Tensor], count: int) -> None:
+    """Recompute, for averaged weights, the batch-norm statistics that training does not freeze."""
+    layers = live_batch_norms(model)
+    if not layers:
+        return
+    momenta = [layer.momentum for layer in layers]
+    model.eval()  # no dropout, and no mixing of styles
+    try:
+        for layer in layers:
+            layer.reset_running_stats()
+            layer.train().momentum = None  # a plain mean over the batches
+        for index in range(min(count, REFRESH_BATCHES)):
+            model.predict(batch(index))
+    finally:
+        for layer, momentum in zip(layers, momenta, strict=True):
+            layer.momentum = momentum
+        model.train()
+
+
+def _selection(run: Run, scores: Scores, choice: Choice) -> Selection:
     splits = run.splits
     parts = {
         "val": splits.of_sources("val"),
@@ -84,16 +109,16 @@ def _selection(run: Run, scores: Scores) -> Record:
         "ood": splits.of_held_out("in"),
     }
     means = {f"{name}_acc": mean_accuracy(scores, keys) for name, keys in parts.items()}
-    return means | {
+    figures = means | {
         f"{name}_by_domain": {run.data.domains[key[0]]: scores[key].accuracy for key in keys}
         for name, keys in parts.items()
     }
+    return cast(Selection, figures | {k: v for k, v in choice.facts.items() if k not in figures})
 
 
-def _records(trainer: Trainer, scores: dict[str, Scores]) -> list[Record]:
+def _records(trainer: Trainer, scored: dict[int, Scores]) -> list[Record]:
     """Return DomainBed's records: the selected and last steps, or all with ``--eval_all``."""
     run = trainer.run
-    scored = {trainer.best.step: scores["iid"], trainer.step: scores["last"]}
     empty = {f"env{env}_out_acc": None for env in range(len(run.data.domains))}
     settings = {"args": run.config.as_args(), "hparams": run.hparams}
     return [
@@ -103,10 +128,11 @@ def _records(trainer: Trainer, scores: dict[str, Scores]) -> list[Record]:
     ]
 
 
-def _summary(trainer: Trainer, selections: dict[str, Any]) -> Record:
+def _summary(trainer: Trainer, selections: dict[str, Selection]) -> Summary:
     run, data, images, device = trainer.run, trainer.run.data, trainer.feed.images, trainer.device
     packages = {name: version(name) for name in ("torch", "torchvision", "timm", "numpy", "pillow")}
-    return run.settings() | {
+    return {
+        **run.settings(),
         "revisions": trainer.revisions,
         "caveats": recorded_caveats(),
         "selections": selections,
@@ -115,9 +141,10 @@ def _summary(trainer: Trainer, selections: dict[str, Any]) -> Record:
         "sizes": data.sizes,
         "differences": data.differences,
         "skipped_files": data.skipped,
+        "training_images": len(training_images(run.splits)),
         "changed_labels": int((run.splits.labels != data.labels).sum()),
         "real_noise_rate": real_noise_rate(run.splits, data),
-        "input": {"shape": data.input_shape, "mean": images.mean, "std": images.std},
+        "input": run.input_facts(images),
         "backbone": backbone_of(trainer.algorithm).origin,
         "steps_taken": trainer.step + 1,
         "stopped_early": trainer.step + 1 < trainer.steps,

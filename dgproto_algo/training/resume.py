@@ -1,15 +1,20 @@
-"""When to save a run's state, and the optimiser's and the random generators' part of it."""
+"""When to save a run's state, and those parts of it that no state dict holds."""
 
 import contextlib
+import random
 import signal
 import threading
 import time
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
-from dgproto_algo.errors import DgprotoError, warn
+from dgproto_algo.caveats import caveat, from_records
+from dgproto_algo.errors import DgprotoError, some, warn
+from dgproto_algo.runs.provenance import Revisions, cache_caveats, merged_revisions, revisions_of
+from dgproto_algo.training.run import Run
 
 # Slurm's warning is whichever signal `--signal` names: USR1 by custom, USR2 under submitit.
 STOP_SIGNALS = [
@@ -34,10 +39,19 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.number: int | None = None
+        self._deferred = False
 
     def check(self) -> None:
-        if self.number is not None:
+        if self.number is not None and not self._deferred:
             raise Stopped(self.number)
+
+    @contextlib.contextmanager
+    def deferred(self) -> Iterator[None]:
+        self._deferred = True
+        try:
+            yield
+        finally:
+            self._deferred = False
 
     def _note(self, number: int, frame: object) -> None:
         now = time.monotonic()
@@ -80,14 +94,69 @@ class SaveClock:
         self._due = time.monotonic() + interval
 
 
-def random_state(device: torch.device) -> dict[str, torch.Tensor]:
-    state = {"cpu": torch.get_rng_state()}
+class UnsavedState:
+    """Notices plain attributes that change during a run, which resuming would lose."""
+
+    _IGNORED = frozenset(
+        [*vars(torch.nn.Module()), "optimizer", "unlabeled", "model", "hparams", "trainer"]
+    )
+
+    def __init__(self, owners: list[Any]) -> None:
+        self._owners = owners
+        self._first = self._marks()
+
+    def changed(self) -> list[str]:
+        return [name for name, mark in self._marks().items() if mark != self._first.get(name)]
+
+    def _marks(self) -> dict[str, object]:
+        return {
+            f"{type(owner).__name__}.{name}": self._mark(value)
+            for owner in self._owners
+            for name, value in vars(owner).items()
+            if name not in self._IGNORED
+        }
+
+    def _mark(self, value: Any) -> object:
+        if hasattr(value, "state_dict"):  # a second optimiser, or a scheduler
+            value = value.state_dict()
+        if isinstance(value, dict | list | tuple):
+            return list(map(self._mark, value.values() if isinstance(value, dict) else value))
+        if isinstance(value, torch.Tensor):
+            return value.data_ptr(), value._version
+        return value.tobytes() if isinstance(value, np.ndarray) else repr(value)
+
+
+def inherit_provenance(run: Run, state: dict[str, Any]) -> Revisions:
+    """Repeat a saved state's caveats, add those of resuming it, and return all revisions used."""
+    unrecorded = cache_caveats(run.config.as_args(), run.hparams)
+    for earlier in from_records(state["caveats"]) if "caveats" in state else unrecorded:
+        caveat(earlier)
+    revisions = merged_revisions([revisions_of(state | {"hparams": run.hparams}), run.revisions()])
+    for part, numbers in revisions.items():
+        if len(numbers) > 1:
+            caveat(f"the run was resumed under another revision of its {part}, and is mixed")
+    if edited := run.edited_plugins(state):
+        caveat(f"the run was resumed after an edit of {edited}")
+    if lost := state.get("unsaved"):
+        advice = "; keep state in buffers, or in a callback's state_dict()"
+        caveat(f"the run was resumed without the state in {some(lost)}", advice)
+    return revisions
+
+
+def random_state(device: torch.device) -> dict[str, Any]:
+    kind, keys, *rest = np.random.get_state()  # noqa: NPY002 (a plugin may draw from it)
+    state = {"cpu": torch.get_rng_state(), "python": random.getstate()}
+    state["numpy"] = [kind, np.asarray(keys).tolist(), *rest]
     if device.type != "cpu":
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
     return state
 
 
-def restore_random_state(state: dict[str, torch.Tensor], device: torch.device) -> None:
+def restore_random_state(state: dict[str, Any], device: torch.device) -> None:
+    if "python" in state:
+        version, words, gauss = state["python"]
+        random.setstate((version, tuple(words), gauss))
+        np.random.set_state(tuple(state["numpy"]))  # noqa: NPY002
     torch.set_rng_state(state["cpu"].cpu())
     if device.type != "cpu" and device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type].cpu(), device)
@@ -101,8 +170,6 @@ def optimizer_state(model: Any) -> dict[str, Any]:
 def restore_optimizer_state(model: Any, state: dict[str, Any]) -> None:
     """Give each moment its parameter's strides: fused Adam walks both as flat memory."""
     for name, p in model.named_parameters():
-        if name in state:
-            model.optimizer.state[p] = {
-                key: value if key == "step" else torch.empty_like(p).copy_(value)
-                for key, value in state[name].items()
-            }
+        for key, value in state.get(name, {}).items():
+            is_moment = key != "step" and getattr(value, "shape", None) == p.shape
+            model.optimizer.state[p][key] = torch.empty_like(p).copy_(value) if is_moment else value

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,26 +13,35 @@ from typing import Any
 import numpy as np
 import torch
 
-from dgproto_algo.algorithm import algorithm_class
+from dgproto_algo import registry
+from dgproto_algo.algorithm import algorithm_class, as_trainable
 from dgproto_algo.backbones import Backbone
-from dgproto_algo.catalog import ALGORITHMS
 from dgproto_algo.caveats import caveat, noise_far_from
-from dgproto_algo.cleaning import verdict
 from dgproto_algo.data.dataset import DomainData
 from dgproto_algo.data.feed import Feed, Images
-from dgproto_algo.data.load import load_dataset
-from dgproto_algo.data.splits import Splits, check_splits, make_splits, real_noise_rate
+from dgproto_algo.data.load import load_dataset, reads_as_seen
+from dgproto_algo.data.splits import (
+    Splits,
+    check_splits,
+    make_splits,
+    real_noise_rate,
+    training_images,
+)
 from dgproto_algo.errors import UserError, some
 from dgproto_algo.hparams import Hparams
-from dgproto_algo.hparams.resolve import declared_values
+from dgproto_algo.hparams.declarations import SHARED
+from dgproto_algo.hparams.resolve import declared_values, search_seed
 from dgproto_algo.machine import bytes_text, cache_home, memory_bytes
-from dgproto_algo.results.provenance import Revisions, revision_text, revisions_of
-from dgproto_algo.results.runfiles import Record, RunFolder
-from dgproto_algo.training.config import IDENTITY, RunConfig, held_out_indices
+from dgproto_algo.plugins import code_digests
+from dgproto_algo.runs.config import IDENTITY, RunConfig, held_out_indices
+from dgproto_algo.runs.declared import declared_now
+from dgproto_algo.runs.files import Record, RunFolder
+from dgproto_algo.runs.provenance import Revisions, needing_plugins, revision_text, revisions_of
+from dgproto_algo.runs.summary import Settings
 from dgproto_algo.training.speed import set_precision
-from noise_protocols import protocols
+from noise_protocols.registry import REGISTERED
 
-# Takes DomainBed's four arguments, and returns something with our Algorithm's step() and predict().
+# Takes DomainBed's four arguments, and returns a module with Trainable's step() and predict().
 Factory = Callable[[tuple[int, int, int], int, int, Hparams], Any]
 
 
@@ -77,6 +86,9 @@ class Run:
     ) -> "Run":
         """Return a finished run with its data, which may have moved to ``data_dir``."""
         config = RunConfig(**summary["args"])
+        with needing_plugins(summary):
+            registry.dataset_info(str(config.dataset))
+            SHARED["noise_type"].rule.check("noise_type", summary["hparams"]["noise_type"])
         config = dataclasses.replace(
             config,
             data_dir=data_dir or config.data_dir,
@@ -97,17 +109,37 @@ class Run:
         hparams = self.hparams | {"weights": weights}
         return dataclasses.replace(self, hparams=hparams, weights_digest=digest)
 
+    def callback_classes(self) -> list[Any]:
+        classes = registry.callback_classes()
+        return [cls for cls in classes if cls.switch is None or self.hparams.get(cls.switch)]
+
+    def _algorithm_class(self) -> Any:
+        name = self.config.algorithm
+        return algorithm_class(name) if registry.has_algorithm(name) else None
+
     def revisions(self) -> Revisions:
         """Return the revisions of the installed code that this run uses."""
-        name, hparams = self.config.algorithm, self.hparams
-        found = {"algorithm": [algorithm_class(name).revision if name in ALGORITHMS else 1]}
-        if hparams["noise_rate"]:
-            found["noise"] = [protocols.REVISIONS[hparams["noise_type"]]]
-        if hparams["clean_labels"]:
-            found["judge"] = [verdict.REVISION]
+        found = {"algorithm": [getattr(self._algorithm_class(), "revision", 1)]}
+        if self.hparams["noise_rate"]:
+            found["noise"] = [REGISTERED[self.hparams["noise_type"]].revision]
+        for callback in self.callback_classes():
+            found |= callback.revisions()
         return found
 
-    def other_revisions(self, summary: Record) -> str:
+    @functools.cached_property
+    def plugins(self) -> dict[str, str]:
+        """The modules, other than ours, whose code this run uses, each with a digest of it."""
+        classes = filter(None, [self._algorithm_class(), *self.callback_classes()])
+        parts = [base for cls in classes for base in cls.__mro__ if hasattr(base, "revision")]
+        load = registry.dataset_info(str(self.config.dataset)).load
+        noise = REGISTERED[self.hparams["noise_type"]].corrupt
+        return code_digests(filter(None, [*parts, noise, load]))
+
+    def edited_plugins(self, stored: Mapping[str, Any]) -> str:
+        then = stored.get("plugins", {})
+        return ", ".join(n for n, digest in self.plugins.items() if then.get(n, digest) != digest)
+
+    def other_revisions(self, summary: Mapping[str, Any]) -> str:
         """Say where this run, as it finished, was not of the installed revisions."""
         installed = self.revisions()
         return ", ".join(
@@ -126,11 +158,21 @@ class Run:
                 f"and this machine has {bytes_text(memory_bytes())}"
             )
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Settings:
         """Return the content of ``run.json``."""
+        config, dataset = self.config, str(self.config.dataset)
+        declared, overrides = declared_now(config.algorithm, dataset), dict(config.overrides)
+        if self._algorithm_class():  # whose hparams a caller may have changed after resolving them
+            seed = search_seed(config.hparams_seed, config.trial_seed)
+            drawn = declared_values(config.algorithm, dataset, seed)
+            used = {name: self.hparams.get(name, drawn[name]) for name in declared["searched"]}
+            overrides = {k: value for k, value in used.items() if value != drawn[k]} | overrides
         return {
-            "args": self.config.as_args(),
+            "args": config.as_args(),
             "hparams": self.hparams,
+            "overrides": overrides,
+            "declared": declared,
+            "plugins": self.plugins,
             "fingerprint": self.data.fingerprint,
             "weights_digest": self.weights_digest,
             "revisions": self.revisions(),
@@ -142,6 +184,9 @@ class Run:
         defaults = declared_values(self.config.algorithm, str(self.config.dataset))
         mine = _identity(self.settings())
         theirs = _identity(stored | {"hparams": defaults | stored["hparams"]})
+        # One that is no longer declared, as without a plugin, must have been at its default.
+        then = stored.get("declared", {}).get("defaults", {})
+        mine |= {name: value for name, value in then.items() if name not in mine}
         differences = [
             f"{name} is {theirs[name]} there and {value} here"
             for name, value in mine.items()
@@ -153,7 +198,12 @@ class Run:
                 "choose another --output_dir"
             )
 
-    def model_header(self) -> dict[str, Any]:
+    def input_facts(self, images: Images) -> dict[str, Any]:
+        """Return how an image becomes the network's input."""
+        facts = {"shape": self.data.input_shape, "mean": images.mean, "std": images.std}
+        return facts | {"as_seen": reads_as_seen(str(self.config.dataset))}
+
+    def model_header(self, images: Images | None = None) -> dict[str, Any]:
         """Return what ``model.pkl`` holds beside the weights."""
         return {
             "args": self.config.as_args(),
@@ -162,6 +212,9 @@ class Run:
             "model_num_domains": len(self.splits.sources),
             "model_hparams": self.hparams,
             "classes": self.data.classes,
+            "training_images": len(training_images(self.splits)),
+            "plugins": self.plugins,
+            "input": images and self.input_facts(images),
         }
 
     def build(self, device: torch.device, factory: Factory | None = None) -> tuple[Any, Feed]:
@@ -172,7 +225,9 @@ class Run:
         torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
         set_precision(self.hparams["precision"])
         shape = self.data.input_shape, len(self.data.classes), len(self.splits.sources)
-        algorithm = (factory or algorithm_class(self.config.algorithm))(*shape, self.hparams)
+        factory = factory or algorithm_class(self.config.algorithm)
+        algorithm = as_trainable(factory(*shape, self.hparams))
+        algorithm.prepare(len(training_images(self.splits)), self.config.steps or 0)
         if _file_digest(self.hparams["weights"]) != self.weights_digest:
             raise UserError(f"{self.hparams['weights']} changed while the run was starting")
         algorithm.to(device).train()
@@ -198,7 +253,7 @@ def choose_device(name: str) -> torch.device:
     return device
 
 
-def _identity(settings: dict[str, Any]) -> dict[str, Any]:
+def _identity(settings: Mapping[str, Any]) -> dict[str, Any]:
     return (
         {f"--{name}": settings["args"][name] for name in IDENTITY}
         | settings["hparams"]

@@ -1,41 +1,54 @@
 """One run of the built-in runner, from its configuration to its closing table."""
 
+import contextlib
+import dataclasses
 import json
-from typing import Any
+import threading
+from collections.abc import Iterator
 
 import torch
 
-from dgproto_algo import __version__
-from dgproto_algo.algorithm import Algorithm
+from dgproto_algo import __version__, registry
+from dgproto_algo.algorithm import Algorithm, Trainable
 from dgproto_algo.caveats import recording_caveats
 from dgproto_algo.data.feed import Feed
 from dgproto_algo.data.splits import changed_labels
 from dgproto_algo.errors import DgprotoError, UserError, some, warn
 from dgproto_algo.hparams import Hparams
 from dgproto_algo.machine import keep_freed_memory
-from dgproto_algo.results.closing import closing_table
-from dgproto_algo.results.runfiles import Record, read_json
-from dgproto_algo.training.config import RunConfig
+from dgproto_algo.runs.closing import closing_table
+from dgproto_algo.runs.config import RunConfig
+from dgproto_algo.runs.files import read_json
+from dgproto_algo.runs.summary import Summary, read_summary
 from dgproto_algo.training.console import teed_console
 from dgproto_algo.training.features import use_cached_features
 from dgproto_algo.training.finish import finish
 from dgproto_algo.training.log import tensorboard_writer_class
 from dgproto_algo.training.loop import Trainer
-from dgproto_algo.training.resume import Stopped
+from dgproto_algo.training.resume import Stopped, random_state, restore_random_state
 from dgproto_algo.training.run import Factory, Run, backbone_of, choose_device
 from dgproto_algo.training.speed import check_switches, keep_compiled_code
 from dgproto_algo.training.tensorfiles import load_state
 
+# Runs share the random generators and the console, so those of several threads take turns.
+_TURN = threading.RLock()
+
 
 def train(
     config: RunConfig, hparams: Hparams | None = None, factory: Factory | None = None
-) -> Record:
-    """Train, or carry on, the run that ``config`` describes, and return its summary.
+) -> Summary:
+    """Train, or resume, the run that ``config`` describes, and return its summary.
 
-    ``hparams`` and ``factory`` stand in for an algorithm that is not one of ours.
+    ``hparams`` and ``factory`` stand in for an algorithm that is not registered.
     """
     config = config.checked()
     assert config.dataset is not None
+    if isinstance(factory, type) and issubclass(factory, Algorithm):
+        config = dataclasses.replace(config, algorithm=registry.register_algorithm(factory).name)
+    elif factory and registry.has_algorithm(config.algorithm):  # which is then not what is trained
+        hparams = hparams or config.resolved_hparams()
+        name = getattr(factory, "__name__", type(factory).__name__)
+        config = dataclasses.replace(config, algorithm=f"{config.algorithm} by {name}")
     if hparams is None:
         hparams = config.resolved_hparams()
     device = choose_device(config.device)
@@ -46,7 +59,7 @@ def train(
         keep_freed_memory()
     if config.tensorboard:
         tensorboard_writer_class()
-    with teed_console() as (out, err), recording_caveats():
+    with _TURN, _global_state_kept(), teed_console() as (out, err), recording_caveats():
         print(f"Harness: dgproto {__version__}'s built-in runner, on {device}")
         run = Run.prepare(config, hparams)
         if summary := _finished_summary(run):
@@ -56,7 +69,7 @@ def train(
         with run.folder.locked():
             if summary := _finished_summary(run):  # another process may just have finished it
                 return summary
-            run.folder.write_json(run.folder.settings, run.settings())
+            run.folder.write_json(run.folder.settings, dict(run.settings()))
             out.attach(run.folder.out)
             err.attach(run.folder.err)
             _introduce(run, algorithm)
@@ -65,7 +78,21 @@ def train(
     return summary
 
 
-def _finished_summary(run: Run) -> Record | None:
+@contextlib.contextmanager
+def _global_state_kept() -> Iterator[None]:
+    """Leave the caller's random generators and PyTorch's switches as they were."""
+    cpu, cudnn, matmul = torch.device("cpu"), torch.backends.cudnn, torch.backends.cuda.matmul
+    generators = random_state(cpu)
+    switches = cudnn.deterministic, cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32
+    try:
+        with torch.enable_grad():
+            yield
+    finally:
+        restore_random_state(generators, cpu)
+        cudnn.deterministic, cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = switches
+
+
+def _finished_summary(run: Run) -> Summary | None:
     """Return the summary if the folder holds this run, finished. Refuse any other run's folder."""
     folder = run.folder
     if folder.settings.exists():
@@ -76,14 +103,16 @@ def _finished_summary(run: Run) -> Record | None:
         return None
     if folder.resume.exists():
         folder.resume.unlink(missing_ok=True)
-    summary = read_json(folder.summary)
+    summary = read_summary(folder)
     if revisions := run.other_revisions(summary):
         warn(f"this run is of {revisions}; choose another --output_dir to retrain it")
+    elif edited := run.edited_plugins(summary):
+        warn(f"{edited} was edited after this run; choose another --output_dir to retrain it")
     print(f"{folder.path} is already finished.\n\n{closing_table(summary)}")
     return summary
 
 
-def _introduce(run: Run, algorithm: Any) -> None:
+def _introduce(run: Run, algorithm: Trainable) -> None:
     data, hparams = run.data, run.hparams
     domains = [
         f"{name} ({size}{', held out' if env in run.splits.held_out else ''})"
@@ -98,14 +127,13 @@ def _introduce(run: Run, algorithm: Any) -> None:
         run.folder.write_noise(rows)
         print(f"Noise: {hparams['noise_type']} at {hparams['noise_rate']}, {len(rows)} changed")
     print(f"Hyper-parameters: {json.dumps(hparams, ensure_ascii=False)}")
-    if isinstance(algorithm, Algorithm):
-        algorithm.warn_of_idle_losses()
+    algorithm.warn_of_idle_losses()
 
 
-def _trainer(run: Run, algorithm: Any, feed: Feed) -> Trainer:
+def _trainer(run: Run, algorithm: Trainable, feed: Feed) -> Trainer:
     """Return the trainer, at the saved step if there is one."""
     state = None
-    if not getattr(algorithm, "resumable", True):
+    if not algorithm.resumable:
         print("DomainBed's own algorithms cannot resume: a run that is cut off starts over")
     elif run.folder.resume.exists():
         try:
@@ -122,8 +150,10 @@ def _trainer(run: Run, algorithm: Any, feed: Feed) -> Trainer:
     return trainer
 
 
-def _train_to_end(trainer: Trainer) -> Record:
-    with trainer.stop.listening():
+def _train_to_end(trainer: Trainer) -> Summary:
+    with trainer.stop.listening(), contextlib.ExitStack() as ending:
+        for callback in trainer.callbacks:
+            ending.callback(callback.close)
         try:
             trainer.train()
             return finish(trainer)
@@ -140,5 +170,5 @@ def _train_to_end(trainer: Trainer) -> Record:
             if not trainer.resumable:
                 raise Stopped(stop.number, "; this algorithm will start over") from None
             trainer.save()
-            outcome = f"; saved after step {trainer.step}, and the same command carries on"
+            outcome = f"; saved after step {trainer.step}, and the same command resumes"
             raise Stopped(stop.number, outcome) from None

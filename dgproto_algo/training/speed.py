@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dgproto_algo.algorithm import Algorithm, Trainable
 from dgproto_algo.data.feed import Feed
 from dgproto_algo.errors import UserError
 from dgproto_algo.machine import bytes_text, cache_home, memory_bytes
-from dgproto_algo.training.config import RunConfig
+from dgproto_algo.runs.config import RunConfig
 
 Fetch = Callable[[int], list[Tensor]]
 
@@ -47,10 +48,12 @@ def keep_compiled_code(config: RunConfig) -> None:
         )
 
 
-def compile_step(algorithm: Any, feed: Feed) -> None:
+def compile_step(algorithm: Trainable, feed: Feed) -> None:
     """Compile the losses and the augmentation. Evaluation, with its many shapes, stays eager."""
     options: Any = {"fallback_random": True}  # keeps the draws, and so the curve, of an eager run
-    algorithm.objective = torch.compile(algorithm.objective, dynamic=False, options=options)
+    if isinstance(algorithm, Algorithm):
+        compiled = torch.compile(algorithm.objective, dynamic=False, options=options)
+        vars(algorithm)["objective"] = compiled
     vars(feed)["assemble"] = torch.compile(feed.assemble, dynamic=False)
 
 

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from dgproto_algo.errors import UserError
-from dgproto_algo.results.runfiles import FORMAT, RunFolder, check_format
+from dgproto_algo.runs.files import FORMAT, RunFolder, check_format
 
 _TENSOR = "$tensor"
 
@@ -60,7 +60,7 @@ def save_state(folder: RunFolder, target: Path, state: dict[str, Any]) -> None:
             return {_TENSOR: key}
         if isinstance(node, dict):
             return {name: outline(value) for name, value in node.items()}
-        return [outline(value) for value in node] if isinstance(node, list) else node
+        return [outline(value) for value in node] if isinstance(node, list | tuple) else node
 
     structure = outline(state)
     save_tensors(folder, target, tensors, state=structure)

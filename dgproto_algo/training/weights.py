@@ -2,11 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from dgproto_algo.moved import forwarding
+
+__getattr__ = forwarding(__name__)
 
 Weights = dict[str, Tensor]
 
@@ -20,7 +24,7 @@ def trainable(model: nn.Module) -> Weights:
 
 
 @contextlib.contextmanager
-def wearing(model: nn.Module, weights: Mapping[str, Tensor]) -> Iterator[None]:
+def using_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> Iterator[None]:
     """Copy all or some weights into the model for a while. Its tensors keep their addresses."""
     own = snapshot(model)
     try:
@@ -58,6 +62,20 @@ def segment_state(segment: Segment | None) -> dict[str, Any] | None:
 
 def segment_from(state: dict[str, Any] | None) -> Segment | None:
     return None if state is None else Segment(**state)
+
+
+@dataclass
+class Best:
+    """The weights with the highest validation accuracy so far. Ties go to the earliest."""
+
+    accuracy: float = -1.0
+    step: int = -1
+    weights: Weights = field(default_factory=dict)
+
+    def offer(self, accuracy: float, step: int, model: nn.Module) -> None:
+        if accuracy > self.accuracy:
+            self.weights = {}  # free the old copy first
+            self.accuracy, self.step, self.weights = accuracy, step, snapshot(model)
 
 
 class StepSum:

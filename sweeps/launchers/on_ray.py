@@ -1,13 +1,13 @@
 """Jobs as Ray tasks, on a running cluster or on a private instance started for the sweep."""
 
+import contextlib
 import os
 import socket
 from collections.abc import Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 from dgproto_algo.errors import UserError
-from dgproto_algo.results.runfiles import RunFolder
+from dgproto_algo.runs.files import RunFolder
 from sweeps.launchers import Options
 from sweeps.task import Task, record_failure
 
@@ -16,6 +16,17 @@ _PROXY_KEYS = ("http_proxy", "no_proxy")
 
 def _run_task(task: Task, environment: dict[str, str]) -> None:
     task.run(environment)
+
+
+@contextlib.contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
 
 
 def _connect(options: Options) -> tuple[Any, dict[str, str]]:
@@ -39,7 +50,7 @@ def _connect(options: Options) -> tuple[Any, dict[str, str]]:
             "http_proxy": f"http://127.0.0.1:{unused.getsockname()[1]}",
             "no_proxy": "127.0.0.1,localhost",
         }
-        with mock.patch.dict(os.environ, private):
+        with _environment(private):
             import ray
 
             ray.init(address="local", include_dashboard=False, log_to_driver=False)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dgproto_algo.errors import DgprotoError, UserError, warn
-from dgproto_algo.results.runfiles import RunFolder
+from dgproto_algo.runs.files import RunFolder
 from sweeps.launchers import Options
 from sweeps.task import Task, record_failure
 

@@ -8,7 +8,7 @@ from sklearn.linear_model import Ridge
 from torch.testing import assert_close
 
 from dgproto_algo.cleaning import judge, noise_model, opinions
-from dgproto_algo.cleaning.verdict import spared
+from dgproto_algo.cleaning.verdict import protect_small_classes
 from noise_protocols import corrupt_labels, transition_matrix
 
 
@@ -35,7 +35,7 @@ def f1(flagged, wrong):
 def test_votes_match_a_search_by_hand(count):
     torch.manual_seed(0)
     x, labels = F.normalize(torch.randn(count, 5, dtype=torch.float64)), torch.randint(4, (count,))
-    expected, folds = np.zeros((count, 4)), opinions.dealt(count).numpy() % 10
+    expected, folds = np.zeros((count, 4)), opinions.fold_order(count).numpy() % 10
     for i in range(count):
         others = sorted(np.flatnonzero(folds != folds[i]), key=lambda j: (x[i] - x[j]).norm())
         for rank, j in enumerate(others[:30]):
@@ -50,7 +50,7 @@ def test_prototype_scores_match_a_regression_on_the_other_folds():
     targets = np.eye(3)[labels]
     shares, expected = targets.mean(axis=0), []
     for i in range(40):
-        others = (opinions.dealt(40) % 10 != opinions.dealt(40)[i] % 10).numpy()
+        others = (opinions.fold_order(40) % 10 != opinions.fold_order(40)[i] % 10).numpy()
         ridge = Ridge(40 / 6, fit_intercept=False).fit(x[others], targets[others] - shares)
         expected.append(ridge.predict(x[i : i + 1])[0] + shares)
     assert_close(opinions.prototype_scores(x, labels, 3).numpy(), np.array(expected))
@@ -106,7 +106,7 @@ def test_clean_labels_are_left_alone_even_where_classes_overlap():
 def test_features_that_say_nothing_flag_nothing(capsys):
     features, labels, domains = clusters([600, 200, 100], spread=1e3)
     assert not judge(features, labels, domains, 3).flagged.any()
-    assert "none is flagged" in capsys.readouterr().err
+    assert "flagged nothing" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("size", [4, 15, 60])
@@ -128,7 +128,7 @@ def test_a_class_that_looks_just_like_others_survives(hidden_in):
 
 def test_a_domain_keeps_its_best_fifth():
     labels, domains = torch.zeros(100, dtype=torch.int64), (torch.arange(100) < 10).long()
-    flagged = spared(torch.arange(100) < 12, torch.arange(100.0), labels, domains)
+    flagged = protect_small_classes(torch.arange(100) < 12, torch.arange(100.0), labels, domains)
     assert flagged.nonzero().ravel().tolist() == [*range(8), 10, 11]
 
 

@@ -4,10 +4,10 @@ import torch
 from PIL import Image
 
 from dgproto_algo.cli.main import main
+from dgproto_algo.inference.loading import load_model
+from dgproto_algo.inference.probes import held_out_features, spatial_attention
 from dgproto_algo.results import plots
-from dgproto_algo.results.runfiles import RunFolder
-from dgproto_algo.training.loading import load_model
-from dgproto_algo.training.probes import held_out_features, spatial_attention
+from dgproto_algo.runs.files import RunFolder
 from tests.results.fakes import whole_trial
 from tests.support import NOISE, train, write_folders
 

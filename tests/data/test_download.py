@@ -13,7 +13,7 @@ from PIL import Image
 
 from dgproto_algo.catalog import DATASETS
 from dgproto_algo.cli.main import main
-from dgproto_algo.data import archives, download
+from dgproto_algo.data.sources import archives, download
 
 Image.new("RGB", (4, 4)).save(_buffer := io.BytesIO(), "JPEG")
 IMAGE = _buffer.getvalue()
@@ -141,6 +141,13 @@ def test_an_incomplete_copy_is_taken_on_request_and_never_overwritten(tmp_path, 
 @pytest.fixture
 def server(monkeypatch):
     class Handler(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):  # as the Hugging Face hub answers
+            self.send_response(200)
+            self.send_header("X-Repo-Commit", "a" * 40)
+            self.send_header("ETag", "b" * 64)
+            self.send_header("Content-Length", str(len(zipped(FILES))))
+            self.end_headers()
+
         def do_GET(self):
             body = b"<html>" if self.path == "/page" else zipped(FILES)
             self.send_response(404 if self.path == "/gone" else 200)
@@ -161,9 +168,17 @@ def test_sources_are_tried_in_turn(server, tmp_path, capsys):
     words = ["download", "PACS", "--data_dir", str(tmp_path)]
     assert main(words) == 1 and not list(tmp_path.iterdir())
     error = capsys.readouterr().err
-    assert all(text in error for text in ("404", "HTML", "broke off", "checksum", "--archive"))
+    assert all(text in error for text in ("404", "HTML", "incomplete", "checksum", "--archive"))
     download.SOURCES["PACS"].append(download.Source(f"{server}/ok"))
     assert main(words) == 0 and len(files(tmp_path)) == 28
+
+
+def test_the_hubs_files_go_through_its_client(server, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    url = f"{server}/datasets/someone/pacs/resolve/{'a' * 40}/data/pacs.zip"
+    download.SOURCES["PACS"] = [download.Source(url)]
+    assert main(["download", "PACS", "--data_dir", str(tmp_path / "data")]) == 0
+    assert len(files(tmp_path / "data")) == 28 and list(tmp_path.glob("hub/*someone*"))
 
 
 def test_a_matching_checksum_passes(tmp_path):

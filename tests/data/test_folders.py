@@ -14,8 +14,8 @@ from PIL import Image, ImageOps, features
 from dgproto_algo import UserError
 from dgproto_algo.cli.main import main
 from dgproto_algo.data.decode import decode_files
-from dgproto_algo.data.layout import read_layout
 from dgproto_algo.data.load import load_dataset
+from dgproto_algo.data.sources.layout import read_layout
 from tests.support import python, train, train_flags, write_folders
 
 DOMAINS = ["art", "photo", "sketch"]

@@ -7,7 +7,7 @@ from sklearn.datasets import load_digits
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.functional import rotate
 
-from dgproto_algo.data.generated import generate
+from dgproto_algo.data.sources.generated import generate
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from dgproto_algo.data.generated import generate
+from dgproto_algo.data.sources.generated import generate
 from dgproto_algo.data.splits import changed_labels, make_splits, real_noise_rate, split_domain
 from dgproto_algo.hparams import resolve, seed_hash
 from tests.support import NOISE

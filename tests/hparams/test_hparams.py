@@ -5,7 +5,8 @@ import pytest
 
 from dgproto_algo import UserError, default_hparams, random_hparams
 from dgproto_algo.catalog import ALGORITHMS, DATASETS
-from dgproto_algo.hparams import HPARAMS, resolve, seed_hash
+from dgproto_algo.hparams import resolve, seed_hash
+from dgproto_algo.hparams.owners import hparams_of
 from dgproto_algo.hparams.reference import reference_page
 from tests.support import ROOT
 
@@ -34,7 +35,7 @@ def test_every_draw_is_valid_and_plain(algorithm):
     for seed, dataset in enumerate(DATASETS):
         for name, value in random_hparams(algorithm, dataset, np.int64(seed)).items():
             assert type(value) in (bool, int, float, str, type(None))
-            assert HPARAMS[name].rule.check(name, value) == value
+            assert hparams_of(algorithm)[name].rule.check(name, value) == value
 
 
 @pytest.mark.parametrize(

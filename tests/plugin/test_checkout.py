@@ -9,12 +9,24 @@ import timm
 import torch
 from torch.testing import assert_close
 
-from dgproto_algo import UserError
+from dgproto_algo import UserError, load_model, load_plugins
 from dgproto_algo.catalog import ALGORITHMS
 from dgproto_algo.hparams import complete
 from dgproto_algo.plugin.hparams import check_in_domainbed
 from dgproto_algo.results import collect
-from tests.support import NOISE, contents, flags, minibatches, python, read_csv, read_lines, train
+from tests.support import (
+    EXAMPLES,
+    NOISE,
+    SMOOTHED,
+    contents,
+    flags,
+    minibatches,
+    plugin,
+    python,
+    read_csv,
+    read_lines,
+    train,
+)
 
 
 def script(name, checkout, *words, env=(), check=True, **options):
@@ -214,3 +226,38 @@ def test_its_loop_drops_none_of_our_keys(words, checkout, tmp_path):
     options = {"dataset": "Debug28", "output_dir": tmp_path, "steps": 1}
     result = script("train", checkout, "--hparams", *words, check=False, **options)
     assert result.returncode == 2 and "error: --hparams" in result.stdout + result.stderr
+
+
+@pytest.mark.slow
+def test_its_sweep_runs_a_plugin_that_our_tables_and_predict_know(checkout, tmp_path, capsys):
+    file, runs = plugin(tmp_path), tmp_path / "runs"
+    hparams = {"smoothing": 0.2, "batch_size": 2, "noise_type": "to_first", "noise_rate": 0.5}
+    grid = {"datasets": "Debug28", "algorithms": "Smoothed", "n_hparams": 1, "n_trials": 1}
+    options = {"data_dir": tmp_path, "output_dir": runs, "steps": 1, "plugin": file}
+    switches = ["--single_test_envs", "--skip_confirmation", "--command_launcher", "local"]
+    script("sweep", checkout, "launch", *switches, hparams=hparams, **grid, **options)
+    average = collect(runs).query("is_average").iloc[0]
+    assert (average.label, average.noise_type, average.n) == (
+        "Smoothed (smoothing=0.2)",
+        "to_first",
+        1,
+    )
+    run = next(runs.glob("*/model.pkl"))
+    with pytest.raises(UserError, match="made with smoothed, so pass that code with --plugin"):
+        load_model(run)
+    load_plugins([file])
+    assert load_model(run)(torch.zeros(1, 3, 28, 28)).shape == (1, 2)
+
+
+@pytest.mark.slow
+def test_its_loop_refuses_an_algorithm_that_needs_indices(checkout, tmp_path):
+    options = {"algorithm": "SelfAdaptive", "plugin": EXAMPLES / "self_adaptive.py"}
+    result = script("train", checkout, output_dir=tmp_path, check=False, **options)
+    assert result.returncode == 2 and "run `dgproto train`" in result.stdout  # its Tee
+    assert "Traceback" not in result.stdout
+
+
+def test_a_plugin_cannot_take_one_of_its_names(domainbed, tmp_path):
+    load_plugins([plugin(tmp_path, SMOOTHED.replace("Smoothed", "IRM"))])
+    with pytest.raises(UserError, match="'IRM' is in use by DomainBed"):
+        domainbed.algorithms.get_algorithm_class("IRM")

@@ -4,7 +4,7 @@ import itertools
 import json
 
 from dgproto_algo.catalog import DATASETS
-from dgproto_algo.training.config import RunConfig
+from dgproto_algo.runs.config import RunConfig
 
 _numbers = itertools.count()
 

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from dgproto_algo import ERM
 from dgproto_algo.cli.main import main
-from dgproto_algo.data.generated import generate
+from dgproto_algo.data.sources.generated import generate
 from dgproto_algo.data.splits import split_domain
 from dgproto_algo.hparams import seed_hash
 from tests.support import train

@@ -6,7 +6,7 @@ from safetensors.numpy import load_file
 
 from dgproto_algo import default_hparams
 from dgproto_algo.cli.main import main
-from dgproto_algo.data.generated import generate
+from dgproto_algo.data.sources.generated import generate
 from dgproto_algo.data.splits import make_splits
 from dgproto_algo.results import collect
 from tests.results.fakes import domainbeds

@@ -3,8 +3,8 @@
 import pytest
 
 from benchmarks import results_page
-from dgproto_algo.results.runfiles import read_lines
-from dgproto_algo.training.config import RunConfig
+from dgproto_algo.runs.config import RunConfig
+from dgproto_algo.runs.files import read_lines
 from sweeps.grid import load_grid
 from sweeps.plan import make_plan
 from tests.support import ROOT

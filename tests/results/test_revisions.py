@@ -8,7 +8,7 @@ import pytest
 from dgproto_algo import ERM
 from dgproto_algo.cli.main import main
 from dgproto_algo.results import collect
-from dgproto_algo.training.config import RunConfig
+from dgproto_algo.runs.config import RunConfig
 from sweeps.cli import main as sweeps
 from sweeps.grid import load_grid
 from sweeps.plan import make_plan
@@ -70,11 +70,11 @@ def test_the_plugins_runs_are_kept_apart_too(tmp_path):
 
 
 def test_a_run_records_the_revisions_of_what_it_uses(tmp_path, monkeypatch):
-    from noise_protocols.protocols import REVISIONS
+    from noise_protocols.registry import REGISTERED, NoiseType
 
     monkeypatch.setattr(ERM, "revision", 2)
-    monkeypatch.setitem(REVISIONS, "symm_exc", 3)
-    monkeypatch.setattr("dgproto_algo.cleaning.verdict.REVISION", 4)
+    monkeypatch.setitem(REGISTERED, "symm_exc", NoiseType(REGISTERED["symm_exc"].corrupt, 3))
+    monkeypatch.setattr("dgproto_algo.callbacks.cleaner.Cleaner.revision", 4)
     assert train(tmp_path / "plain", steps=1)["revisions"] == {"algorithm": [2]}
     summary = train(tmp_path / "all", CLEANED, steps=1)
     assert summary["revisions"] == {"algorithm": [2], "noise": [3], "judge": [4]}

@@ -13,21 +13,24 @@ from safetensors.numpy import load_file
 
 from dgproto_algo.cli.main import main as dgproto
 from dgproto_algo.results import collect
-from dgproto_algo.results.runfiles import RunFolder
-from dgproto_algo.training.config import RunConfig
+from dgproto_algo.runs.config import RunConfig
+from dgproto_algo.runs.files import RunFolder
 from sweeps.cli import main
 from sweeps.launchers import Options, local, on_slurm
 from sweeps.plan import train_flags
 from sweeps.task import Task
+from tests.support import EXAMPLES
 
-GRID = """
+# A plugin's algorithm, which each launcher's jobs must import for themselves.
+GRID = f"""
+plugins = '{EXAMPLES / "self_adaptive.py"}'
 datasets = "RotatedDigits"
-algorithms = "ProtoCollab"
+algorithms = "SelfAdaptive"
 trials = 1
 test_envs = [1]
 steps = 80
 checkpoint_freq = 20
-hparams = { batch_size = 2, eoa_start = 10 }
+hparams = {{ batch_size = 2, eoa_start = 10 }}
 ensemble = 2
 """
 
@@ -61,7 +64,7 @@ def unbroken(tmp_path_factory):
 @pytest.mark.slow
 def test_a_sweep_runs_to_its_tables_and_only_once(unbroken, capsys, monkeypatch):
     frame = collect(unbroken, selections=["eoa"])
-    assert set(frame.algorithm) == {"ProtoCollab", "EoA(ProtoCollab)"}
+    assert set(frame.algorithm) == {"SelfAdaptive", "EoA(SelfAdaptive)"}
     monkeypatch.setattr(Task, "run", None)
     assert main(words("launch", unbroken)) == main(words("status", unbroken)) == 0
     assert capsys.readouterr().out.endswith(
@@ -168,7 +171,7 @@ def test_slurm_arrays_keep_to_the_limit_and_skip_what_is_queued(slurm_commands, 
 @pytest.mark.slow
 def test_slurms_warning_signal_saves_and_hands_back_a_job_that_resumes(unbroken, tmp_path):
     pytest.importorskip("submitit")
-    done = next(unbroken.glob("*/*-ProtoCollab-*"))
+    done = next(unbroken.glob("*/*-SelfAdaptive-*"))
     args = json.loads((done / "run.json").read_text())["args"] | {"output_dir": str(tmp_path)}
     job = on_slurm.Requeued(Task(train_flags(RunConfig(**args)), str(tmp_path), 1, 0))
     requeued = []
@@ -199,11 +202,11 @@ def test_an_ensemble_follows_its_retrained_members(tmp_path, monkeypatch, capsys
 
     def ensembles_row():
         frame = collect(tmp_path, selections=["eoa"]).query("metric == 'ood' and domain == '15'")
-        return next(frame[frame.algorithm == "EoA(ProtoCollab)"].itertuples())
+        return next(frame[frame.algorithm == "EoA(SelfAdaptive)"].itertuples())
 
     monkeypatch.setattr(Task, "run", lambda task, slot: dgproto(["train", *task.flags]))
     run("launch")
-    old, members = ensembles_row(), list(tmp_path.glob("*/*-ProtoCollab-*"))
+    old, members = ensembles_row(), list(tmp_path.glob("*/*-SelfAdaptive-*"))
     commands = [json.loads((member / "run.json").read_text())["args"] for member in members]
     for member in members:
         shutil.rmtree(member)

@@ -6,7 +6,7 @@ import pytest
 from dgproto_algo.cli.main import main as dgproto
 from dgproto_algo.results import paper
 from dgproto_algo.results.ensemble import ensemble_name
-from dgproto_algo.training.config import RunConfig
+from dgproto_algo.runs.config import RunConfig
 from sweeps.cli import main
 from sweeps.grid import load_grid, shipped_grids
 from sweeps.plan import make_plan

@@ -8,11 +8,12 @@ import pytest
 import torch
 from PIL import Image
 
+from dgproto_algo.callbacks import cleaner
 from dgproto_algo.catalog import ALGORITHMS
 from dgproto_algo.cli.main import main
 from dgproto_algo.data.feed import Feed
-from dgproto_algo.results.runfiles import RunFolder
-from dgproto_algo.training import cleaner, run, speed
+from dgproto_algo.runs.files import RunFolder
+from dgproto_algo.training import run, speed
 from tests.support import NOISE, contents, read_csv, train, train_flags, write_folders
 from tests.training.test_resume import assert_same_run, signal_at
 

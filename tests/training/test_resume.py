@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 from dgproto_algo.catalog import ALGORITHMS
 from dgproto_algo.cli.main import main
-from dgproto_algo.results.runfiles import RunFolder
+from dgproto_algo.runs.files import RunFolder
 from dgproto_algo.training import resume, tensorfiles
 from dgproto_algo.training.loop import Trainer
 from tests.support import NOISE, contents, read_lines, signal_at, train, train_flags, write_folders
@@ -168,7 +168,7 @@ def test_a_run_from_before_a_key_existed_resumes_at_its_default(options, tmp_pat
         del settings["hparams"][key]
     (folder / "run.json").write_text(json.dumps(settings))
     state = tensorfiles.load_state(folder / "resume.safetensors", "cpu")
-    del state["cleaner"]
+    del state["pending"], state["logs"], state["random"]["python"]
     tensorfiles.save_state(RunFolder(folder), folder / "resume.safetensors", state)
     assert main(["train", *train_flags(folder, {"clean_labels": True}, **options)]) == 2
     train(folder, **options)

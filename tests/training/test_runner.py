@@ -7,10 +7,10 @@ from safetensors.torch import load_file
 
 from dgproto_algo import ProtoCollab
 from dgproto_algo.cli.main import main
-from dgproto_algo.data.generated import generate
+from dgproto_algo.data.sources.generated import generate
 from dgproto_algo.data.splits import split_domain
 from dgproto_algo.hparams import seed_hash
-from dgproto_algo.results.runfiles import RunFolder
+from dgproto_algo.runs.files import RunFolder
 from dgproto_algo.training.evaluation import Evaluator
 from tests.support import NOISE, contents, read_csv, read_lines, train, train_flags
 

@@ -11,9 +11,11 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from dgproto_algo.baselines.erm import ERM
+from dgproto_algo.callbacks.eoa import MovingAverage
+from dgproto_algo.callbacks.swad import Swad
+from dgproto_algo.training.finish import refresh_batch_norm
 from dgproto_algo.training.loop import Trainer
-from dgproto_algo.training.selection import Best, MovingAverage, Swad, refresh_batch_norm
-from dgproto_algo.training.weights import snapshot
+from dgproto_algo.training.weights import Best, snapshot
 from tests.support import read_lines, train
 
 SETTINGS = {"n_converge": 3, "n_tolerance": 6, "tolerance_ratio": 0.3}

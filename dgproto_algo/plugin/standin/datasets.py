@@ -4,6 +4,7 @@ Each is a list of ``(x, y)`` datasets, one for each domain, with clean labels an
 both of those belong to the training split, which the runner makes.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from dgproto_algo.errors import UserError
 from dgproto_algo.hparams import Hparams
 from dgproto_algo.hparams.resolve import asks_for_noise
 from dgproto_algo.machine import cache_home
+from dgproto_algo.registry import dataset_info
 
 DATASETS = list(catalog.DATASETS)
 
@@ -63,25 +65,15 @@ class MultipleDomainDataset:
         return self.datasets[index]
 
 
-def get_dataset_class(dataset_name: str) -> type[MultipleDomainDataset]:
-    catalog.dataset_info(dataset_name)
-    return _CLASSES[dataset_name]
+@functools.cache
+def get_dataset_class(dataset_name: str) -> Any:
+    info = dataset_info(dataset_name)
+    members = {"N_STEPS": info.steps, "CHECKPOINT_FREQ": info.checkpoint_freq}
+    return type(dataset_name, (MultipleDomainDataset,), members | {"ENVIRONMENTS": [*info.domains]})
 
 
 def num_environments(dataset_name: str) -> int:
     return len(get_dataset_class(dataset_name).ENVIRONMENTS)
 
 
-_CLASSES = {
-    name: type(
-        name,
-        (MultipleDomainDataset,),
-        {
-            "N_STEPS": info.steps,
-            "CHECKPOINT_FREQ": info.checkpoint_freq,
-            "ENVIRONMENTS": list(info.domains),
-        },
-    )
-    for name, info in catalog.DATASETS.items()
-}
-globals().update(_CLASSES)
+globals().update({name: get_dataset_class(name) for name in DATASETS})

@@ -16,6 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--input_dir", required=True)
     parser.add_argument("--latex", action="store_true")
     parser.add_argument("--auto_lr", action="store_true", help="has no effect")
+    parser.add_argument("--plugin", action="append", help="tables need none")
     args = parser.parse_args(argv)
     return exit_code_of(lambda: _run(args))
 

@@ -10,10 +10,10 @@ from typing import Any
 
 from dgproto_algo.catalog import ALGORITHMS, DATASETS
 from dgproto_algo.cli.main import Parser
-from dgproto_algo.cli.options import OneHparams
+from dgproto_algo.cli.options import OneHparams, add_plugin_argument
 from dgproto_algo.errors import UserError, exit_code_of
 from dgproto_algo.hparams import parse_overrides
-from dgproto_algo.training.config import RunConfig
+from dgproto_algo.runs.config import RunConfig
 from sweeps.cli import absolute
 from sweeps.grid import Block
 from sweeps.launch import describe, launch
@@ -54,6 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--holdout_fraction", type=float, default=0.2)
     add("--single_test_envs", action="store_true")
     add("--skip_confirmation", action="store_true")
+    add_plugin_argument(parser)
     args = parser.parse_args(argv)
     return exit_code_of(lambda: _run(args))
 
@@ -64,6 +65,7 @@ def _run(args: argparse.Namespace) -> int:
         args.datasets,
         args.algorithms,
         trials=args.n_trials,
+        plugins=getattr(args, "plugin", []),
         test_envs="each" if args.single_test_envs else "pairs",
         **{name: getattr(args, name) for name in names},
     )

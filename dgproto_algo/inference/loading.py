@@ -6,17 +6,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from dgproto_algo.algorithm import Algorithm, algorithm_class
-from dgproto_algo.catalog import ALGORITHMS, DATASETS
+from dgproto_algo.catalog import DATASETS
 from dgproto_algo.data.load import reads_as_seen
 from dgproto_algo.errors import UserError, some
 from dgproto_algo.hparams import Hparams
 from dgproto_algo.hparams.resolve import domainbed_backbone
-from dgproto_algo.results.runfiles import RunFolder, read_json
+from dgproto_algo.inference.trained import TrainedModel
+from dgproto_algo.registry import has_algorithm
+from dgproto_algo.runs.files import Record, RunFolder, read_json
+from dgproto_algo.runs.provenance import needing_plugins
 from dgproto_algo.training.tensorfiles import load_model_pkl, load_tensors
-from dgproto_algo.training.trained import TrainedModel
 
 
 def load_model(path: str | os.PathLike[str], selection: str | None = None) -> TrainedModel:
@@ -44,8 +45,8 @@ def load_model(path: str | os.PathLike[str], selection: str | None = None) -> Tr
         return _from_model_pkl(file)
     given, classes, args = summary["input"], summary["classes"], summary["args"]
     shape, weights = given["shape"], load_tensors(file)[0]
-    algorithm = _rebuilt(args["algorithm"], shape, len(classes), summary["hparams"], weights)
-    as_seen = reads_as_seen(args["dataset"])
+    algorithm = _rebuilt(summary, shape, len(classes), summary["hparams"], weights)
+    as_seen = given.get("as_seen", reads_as_seen(args["dataset"]))
     return TrainedModel(algorithm, classes, selection, (given["mean"], given["std"]), as_seen)
 
 
@@ -65,19 +66,23 @@ def _from_model_pkl(file: Path) -> TrainedModel:
     saved = load_model_pkl(file)
     args, shape, count = saved["args"], saved["model_input_shape"], saved["model_num_classes"]
     parts = {name.partition(".")[0] for name in saved["model_dict"]}
-    if "featurizer" not in parts or "network" in parts:
+    by_plugin = args.get("dgproto", saved).get("plugins")
+    if not by_plugin and ("featurizer" not in parts or "network" in parts):
         raise UserError(f"{file} is of DomainBed's own {args['algorithm']}, not one of ours")
     hparams = saved["model_hparams"]
     hparams = hparams | {"backbone": domainbed_backbone(shape[-1], hparams)}
-    algorithm = _rebuilt(args["algorithm"], shape, count, hparams, saved["model_dict"])
+    algorithm = _rebuilt(saved, shape, count, hparams, saved["model_dict"])
     info = DATASETS.get(args["dataset"])
     backbone = algorithm.featurizer
     # DomainBed's loop gives every photograph ImageNet's normalisation, whatever the backbone.
     source = backbone if "format" in saved else type(backbone)
-    generated = info is not None and info.folder is None
+    generated = info is not None and info.generated
     normalisation = ([0.0], [1.0]) if generated else (source.mean, source.std)
+    if given := saved.get("input") or {}:
+        normalisation = given["mean"], given["std"]
     classes = saved.get("classes") or _class_names(args, count)
-    return TrainedModel(algorithm, classes, "last", normalisation, reads_as_seen(args["dataset"]))
+    as_seen = given.get("as_seen", reads_as_seen(args["dataset"]))
+    return TrainedModel(algorithm, classes, "last", normalisation, as_seen)
 
 
 def _class_names(args: dict[str, Any], count: int) -> list[str]:
@@ -91,17 +96,22 @@ def _class_names(args: dict[str, Any], count: int) -> list[str]:
     return list(names) if len(names) == count else [str(index) for index in range(count)]
 
 
-def _rebuilt(
-    name: str, shape: Sequence[int], num_classes: int, hparams: Hparams, weights: dict[str, Tensor]
-) -> Algorithm:
-    if name not in ALGORITHMS:
-        raise UserError(
-            f"{name} is DomainBed's; only the models of our own algorithms can be loaded"
-        )
+def _rebuilt(run: Record, shape: Any, classes: int, hparams: Hparams, weights: Any) -> Algorithm:
+    args, name = run["args"], run["args"]["algorithm"]
+    with needing_plugins(run):
+        if not has_algorithm(name):
+            raise UserError(
+                f"the algorithm {name} is not registered; DomainBed's own cannot be loaded"
+            )
     offline = {"pretrained": False, "weights": None, "resnet18": False, "resnet50_augmix": False}
-    offline["noise_matrix"] = None  # which may name a file
+    no_noise = {"noise_type": "none", "noise_matrix": None}  # they may name a plugin or a file
+    added = args | args.get("dgproto", run)
+    size = added.get("training_images", 0), added.get("steps") or 0
+    sources = len(run.get("domains", ())) - len(args.get("test_envs", ()))
+    domains = run.get("model_num_domains", max(sources, 1))
     with torch.random.fork_rng(devices=[]):
-        algorithm = algorithm_class(name)(shape, num_classes, 1, hparams | offline)
+        algorithm = algorithm_class(name)(shape, classes, domains, hparams | offline | no_noise)
+        algorithm.prepare(*size)
     expected = algorithm.state_dict()
     shapes = [{key: value.shape for key, value in state.items()} for state in (expected, weights)]
     if misfits := sorted({key for key, _ in shapes[0].items() ^ shapes[1].items()}):

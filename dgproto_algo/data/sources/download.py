@@ -1,21 +1,25 @@
 """Fetch PACS or VLCS, or take an archive, and put it in place only once it is verified."""
 
 import hashlib
-import http.client
+import re
 import shutil
 import urllib.request
 from collections import Counter
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
 from dgproto_algo.catalog import DATASETS, differences_from_official
-from dgproto_algo.data.archives import MAX_UNPACKED_BYTES, unpack
-from dgproto_algo.data.layout import Layout, layout_below, read_layout
+from dgproto_algo.data.sources.archives import unpack
+from dgproto_algo.data.sources.layout import Layout, layout_below, read_layout
 from dgproto_algo.errors import DgprotoError, UserError, warn
-from dgproto_algo.progress import progress_bar
+
+_HUB_URL = re.compile(
+    r"(?P<endpoint>.+?)/datasets/(?P<repo_id>.+?)/resolve/(?P<revision>\w+)/(?P<filename>.+)"
+)
 
 
 @dataclass(frozen=True)
@@ -83,42 +87,38 @@ def _install_from_sources(dataset: str, work: Path, target: Path, allow_incomple
     failures = []
     for source in SOURCES[dataset]:
         try:
-            file = _emptied(work) / "download"
-            _fetch(source, file)
+            file = _fetch(source, _emptied(work) / "download")
             _install(dataset, file, work, target, allow_incomplete)
             return
-        except (DgprotoError, OSError, http.client.HTTPException) as error:
+        except (DgprotoError, OSError) as error:
             failures.append(f"\n  {source}: {error}")
     raise DgprotoError(
         f"cannot download {dataset}; fetch it by hand and pass --archive FILE.{''.join(failures)}"
     )
 
 
-def _fetch(source: Source, file: Path) -> None:
+def _fetch(source: Source, file: Path) -> Path:
     if source.needs and find_spec(source.needs) is None:
         raise UserError(f"this source needs `pip install {source.needs}`")
     print(f"Downloading {source}", flush=True)
-    if source.drive_id:
-        import gdown
+    try:
+        if source.drive_id:
+            import gdown
 
-        try:
             gdown.download(id=source.drive_id, output=str(file))
-        except Exception as error:  # gdown's classes of error differ between its releases
-            raise DgprotoError(" ".join(str(error).split())[:200]) from error
-        return
-    digest, received = hashlib.sha256(), 0
-    with urllib.request.urlopen(source.url, timeout=60) as response, file.open("wb") as sink:
-        size = int(response.headers.get("Content-Length", 0)) or None
-        with progress_bar("Downloading", size, "B", unit_scale=True) as bar:
-            while chunk := response.read(2**20):
-                digest.update(chunk)
-                bar.update(sink.write(chunk))
-                if (received := received + len(chunk)) > MAX_UNPACKED_BYTES:
-                    raise DgprotoError("the download is over the size limit")
-    if size is not None and received != size:
-        raise DgprotoError(f"the download broke off after {received:,} of {size:,} bytes")
-    if source.sha256 and digest.hexdigest() != source.sha256:
-        raise DgprotoError("the download has the wrong checksum")
+        elif on_hub := _HUB_URL.fullmatch(source.url):
+            from huggingface_hub import hf_hub_download
+
+            options: Any = on_hub.groupdict()
+            file = Path(hf_hub_download(repo_type="dataset", **options))
+        else:
+            urllib.request.urlretrieve(source.url, file)
+    except Exception as error:  # each client has its own classes of error
+        raise DgprotoError(" ".join(str(error).split())[:200]) from error
+    with file.open("rb") as content:
+        if source.sha256 and hashlib.file_digest(content, "sha256").hexdigest() != source.sha256:
+            raise DgprotoError("the download has the wrong checksum")
+    return file
 
 
 def _install(dataset: str, archive: Path, work: Path, target: Path, allow_incomplete: bool) -> None:

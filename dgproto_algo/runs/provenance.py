@@ -1,24 +1,27 @@
 """The revisions and the caveats of a run, whichever release wrote it.
 
-A revision is an integer on an algorithm, a noise type or the judge of labels, raised whenever a
+A revision is an integer on an algorithm, a noise type or a callback, raised whenever a
 change moves its results. A run lists those that it used: more than one if it resumed across such
 a change.
 """
 
-from collections.abc import Iterable, Iterator
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from dgproto_algo import caveats
 from dgproto_algo.catalog import DATASETS
 from dgproto_algo.caveats import Caveat
+from dgproto_algo.errors import UserError
 from dgproto_algo.hparams.resolve import asks_for_noise
-from dgproto_algo.results.runfiles import Record
+from dgproto_algo.runs.files import Record
 
 Revisions = dict[str, list[int]]
 
 _RELEASED_BACKBONE_LOSSES = ("lambda_align", "miro_lambda", "mmd_gamma", "sag_w_adv")
 
 
-def revisions_of(record: Record) -> Revisions:
+def revisions_of(record: Mapping[str, Any]) -> Revisions:
     """Return the revisions of a summary or a ``run.json``. One without any is at revision 1."""
     hparams = record.get("hparams", {})
     used = {"algorithm": True, "noise": asks_for_noise(hparams)}
@@ -41,7 +44,22 @@ def revision_text(numbers: list[int]) -> str:
     return "+".join(map(str, numbers)) + " mixed" * (len(numbers) > 1)
 
 
-def caveats_of(summary: Record) -> list[Caveat]:
+@contextlib.contextmanager
+def needing_plugins(run: Mapping[str, Any]) -> Iterator[None]:
+    """Where a run's name is unknown, ask for its plugins. A file never decides what is imported."""
+    try:
+        yield
+    except UserError as error:
+        added = run["args"].get("dgproto", run)
+        if not (plugins := run["args"].get("plugin") or added.get("plugins")):
+            raise
+        raise UserError(
+            f"{str(error).partition(';')[0]}; the run was made with {', '.join(plugins)}, "
+            "so pass that code with --plugin"
+        ) from error
+
+
+def caveats_of(summary: Mapping[str, Any]) -> list[Caveat]:
     if "caveats" in summary:
         return caveats.from_records(summary["caveats"])
     return list(_inferred(summary))
@@ -49,12 +67,12 @@ def caveats_of(summary: Record) -> list[Caveat]:
 
 def cache_caveats(args: Record, hparams: Record) -> list[Caveat]:
     """The release without caveats shared a generated dataset's cached features between trials."""
-    generated = args["dataset"] in DATASETS and DATASETS[args["dataset"]].folder is None
+    generated = args["dataset"] in DATASETS and DATASETS[args["dataset"]].generated
     at_risk = generated and hparams.get("freeze_until") and not args.get("no_cache")
     return [caveats.SHARED_FEATURES] if at_risk else []
 
 
-def _inferred(summary: Record) -> Iterator[Caveat]:
+def _inferred(summary: Mapping[str, Any]) -> Iterator[Caveat]:
     """Yield what the summary of a release without caveats shows of them."""
     args, hparams, selections = summary["args"], summary.get("hparams", {}), summary["selections"]
     if summary.get("differences"):
@@ -76,7 +94,7 @@ def _inferred(summary: Record) -> Iterator[Caveat]:
         yield from filter(None, [caveats.noise_far_from(hparams["noise_rate"], real)])
 
 
-def _corruptible(summary: Record) -> int:
+def _corruptible(summary: Mapping[str, Any]) -> int:
     """Count the images among which ``changed_labels`` were found."""
     args, count = summary["args"], 0
     for env, size in enumerate(summary["sizes"]):

@@ -2,22 +2,26 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, Self
 
-import numpy as np
-import torch
-
-from dgproto_algo.algorithm import check_finite
 from dgproto_algo.backbones import starts_pretrained
-from dgproto_algo.cleaning import Verdict, judge
-from dgproto_algo.data.dataset import Indices
+from dgproto_algo.cleaning import Verdict
+from dgproto_algo.cleaning.suspects import detection, verdict_of
+from dgproto_algo.cleaning.verdict import REVISION
 from dgproto_algo.data.feed import Feed
-from dgproto_algo.data.splits import Splits
+from dgproto_algo.data.splits import Splits, training_images
 from dgproto_algo.hparams import Hparams
-from dgproto_algo.results.runfiles import Record
+from dgproto_algo.hparams.spec import FLAG, Hparam, integer, one_of
+from dgproto_algo.registry import register_callback
+from dgproto_algo.runs.files import Record
+from dgproto_algo.training.callback import Callback
 from dgproto_algo.training.evaluation import Evaluator
+from dgproto_algo.training.loop import Trainer
 from dgproto_algo.training.run import backbone_of
-from dgproto_algo.training.weights import StepSum, trainable, wearing
+from dgproto_algo.training.tensorfiles import save_tensors
+from dgproto_algo.training.weights import StepSum, trainable, using_weights
+
+_ROUND_TEXT = "step {step:>5}  cleaning flagged {flagged} labels, and replaced {relabelled} of them"
 
 
 def round_steps(hparams: Hparams, steps: int, splits: Splits) -> list[int]:
@@ -31,23 +35,8 @@ def round_steps(hparams: Hparams, steps: int, splits: Splits) -> list[int]:
     return sorted({first + index * (steps - first) // rounds for index in range(rounds)})
 
 
-def training_images(splits: Splits) -> Indices:
-    """Return the numbers of the images that a verdict is about, in its order."""
-    return np.concatenate([splits.parts[part] for part in splits.of_sources("in")])
-
-
-def verdict_of(model: Any, evaluator: Evaluator) -> Verdict:
-    """Judge the source domains' training labels, as the run sees them, by its features."""
-    splits = evaluator.splits
-    parts = splits.of_sources("in")
-    features = evaluator.features(model, parts)
-    check_finite({"the model that judges the labels": features.mean().item()})
-    labels = torch.from_numpy(splits.labels[training_images(splits)])
-    domains = torch.cat([torch.full((len(splits.parts[part]),), part[0]) for part in parts])
-    return judge(features, labels, domains, len(evaluator.images.data.classes))
-
-
-class Cleaner:
+@register_callback
+class Cleaner(Callback):
     """Judges every training label anew in each round, by the weights averaged since the last one.
 
     Attributes:
@@ -55,10 +44,22 @@ class Cleaner:
         verdict: the latest round's.
     """
 
+    switch = "clean_labels"
+    revision = REVISION
+    defaults = (
+        Hparam("clean_labels", False, FLAG,
+               "Find wrong training labels, and stop training on them."),
+        Hparam("clean_rounds", 4, integer(1, 10**6),
+               "How often labels are judged, evenly over the run. A frozen backbone judges once."),
+        Hparam("clean_action", "drop", one_of("drop", "relabel"),
+               "`relabel` keeps a flagged image under its suggested label, if that is 90% sure."),
+    )  # fmt: skip
+
     def __init__(
         self, model: Any, feed: Feed, splits: Splits, hparams: Hparams, steps: int
     ) -> None:
-        self.model, self.feed, self.splits = model, feed, splits
+        super().__init__(model, hparams)
+        self.feed, self.splits = feed, splits
         unchanging = backbone_of(model).all_frozen
         self.steps = [0] if unchanging else round_steps(hparams, steps, splits)
         self.relabels = hparams["clean_action"] == "relabel"
@@ -66,12 +67,41 @@ class Cleaner:
         self.rounds: list[Record] = []
         self.verdict: Verdict | None = None
 
+    @classmethod
+    def for_trainer(cls, trainer: Trainer) -> Self:
+        run = trainer.run
+        return cls(trainer.algorithm, trainer.feed, run.splits, run.hparams, trainer.steps)
+
+    @classmethod
+    def checked_hparams(cls, hparams: Hparams) -> Hparams:
+        """Put keys without an effect at their defaults, so that equal runs share a row."""
+        idle = [] if hparams["clean_labels"] else ["clean_rounds", "clean_action"]
+        idle += ["clean_rounds"] * (hparams["freeze_until"] == "all")
+        return hparams | {h.name: h.default for h in cls.defaults if h.name in idle}
+
+    @classmethod
+    def revisions(cls) -> dict[str, list[int]]:
+        return {"judge": [cls.revision]}
+
+    def before_step(self, step: int) -> None:
+        if self.due(step):
+            self.trainer.print(_ROUND_TEXT.format(**self.clean(step, self.trainer.evaluator)))
+
+    def in_step(self) -> None:
+        self.sum.add()
+
+    def on_end(self, summary: Record) -> None:
+        if self.verdict:
+            run = self.trainer.run
+            save_tensors(run.folder, run.folder.verdict, vars(self.verdict))
+            summary["cleaning"] = {"rounds": self.rounds, **detection(run, self.verdict)}
+
     def due(self, step: int) -> bool:
         return step in self.steps[len(self.rounds) :]
 
     def clean(self, step: int, evaluator: Evaluator) -> Record:
         """Judge first, and only then change any state: a signal may cut the judging short."""
-        with wearing(self.model, self.sum.mean(step - 1) if step else {}):
+        with using_weights(self.model, self.sum.mean(step - 1) if step else {}):
             self.verdict = verdict = verdict_of(self.model, evaluator)
         self.sum.restart(step)
         self._apply(verdict)
@@ -88,11 +118,11 @@ class Cleaner:
         labels[images[relabelled]] = verdict.suggested.numpy()[relabelled]
         self.feed.train_on(labels, dropped=images[verdict.flagged.numpy() & ~relabelled])
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         verdict = self.verdict and dataclasses.asdict(self.verdict)
         return {"sum": self.sum.state(), "rounds": self.rounds, "verdict": verdict}
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         self.sum.restore(state["sum"])
         self.rounds = state["rounds"]
         if state["verdict"]:

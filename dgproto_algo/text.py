@@ -1,11 +1,25 @@
-"""Plain tables, and CSV in which users' text stays text."""
+"""Users' text files and names; plain tables; and CSV in which users' text stays text."""
 
 import csv
+import json
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import TextIO
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+
+
+def read_text(path: Path) -> str:
+    """Read a file in any Unicode encoding, with any line endings."""
+    with path.open("rb") as file:
+        return path.read_text(json.detect_encoding(file.read(4)))
+
+
+def name_key(name: str) -> str:
+    """Return what is left of a name without its case, Unicode form and style of spaces."""
+    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
 
 
 def csv_cell(value: object) -> object:

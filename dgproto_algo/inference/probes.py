@@ -7,10 +7,10 @@ import torch
 
 from dgproto_algo.data.feed import Images
 from dgproto_algo.errors import UserError
-from dgproto_algo.results.runfiles import Record, RunFolder
+from dgproto_algo.inference.trained import TrainedModel
+from dgproto_algo.runs.files import Record, RunFolder
 from dgproto_algo.training.evaluation import batch_plan
 from dgproto_algo.training.run import Run
-from dgproto_algo.training.trained import TrainedModel
 
 
 @torch.no_grad()
@@ -26,7 +26,7 @@ def held_out_features(
     indices = np.random.RandomState(0).permutation(indices)[:most]
     device = next(model.parameters()).device
     images, features = Images(data, model.mean, model.std, device), []
-    batches = batch_plan(model, len(indices), device)
+    batches = batch_plan(model.algorithm, len(indices), device)
     with model.algorithm.classifier.register_forward_pre_hook(lambda _, x: features.append(x[0])):
         for batch in batches:
             model(images[indices[batch]])

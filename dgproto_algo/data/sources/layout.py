@@ -8,8 +8,9 @@ from pathlib import Path
 
 from dgproto_algo.catalog import DATASETS, DatasetInfo
 from dgproto_algo.caveats import caveat
-from dgproto_algo.data.files import Folder, Scan
+from dgproto_algo.data.sources.files import Folder, Scan
 from dgproto_algo.errors import UserError, some, warn
+from dgproto_algo.text import name_key
 
 # A key such as "train", "seg test" or "val2017".
 _SPLIT_NAME = re.compile(
@@ -31,11 +32,6 @@ class Layout:
     paths: list[str]
     envs: list[int]
     labels: list[int]
-
-
-def name_key(name: str) -> str:
-    """Return what is left of a name without its case, Unicode form and style of spaces."""
-    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
 
 
 def dataset_root(dataset: str, data_dir: str | None) -> tuple[Path, str]:

@@ -1,24 +1,36 @@
 """A finished run's suspect labels, and how they compare with the noise that was injected."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
 
-from dgproto_algo.algorithm import algorithm_class
-from dgproto_algo.cleaning import Verdict
+from dgproto_algo.algorithm import algorithm_class, check_finite
+from dgproto_algo.cleaning import Verdict, judge
 from dgproto_algo.data.feed import Feed, Images
+from dgproto_algo.data.splits import training_images
 from dgproto_algo.errors import UserError, warn
-from dgproto_algo.results.runfiles import Record
-from dgproto_algo.training.cleaner import training_images, verdict_of
+from dgproto_algo.inference.trained import TrainedModel
+from dgproto_algo.runs.files import Record
 from dgproto_algo.training.evaluation import Evaluator
 from dgproto_algo.training.features import use_cached_features
 from dgproto_algo.training.run import Run
 from dgproto_algo.training.speed import set_precision
 from dgproto_algo.training.tensorfiles import load_tensors
-from dgproto_algo.training.trained import TrainedModel
 
 COLUMNS = ("domain", "index", "path", "label", "suggested", "score", "flagged")
+
+
+def verdict_of(model: Any, evaluator: Evaluator) -> Verdict:
+    """Judge the source domains' training labels, as the run sees them, by its features."""
+    splits = evaluator.splits
+    parts = splits.of_sources("in")
+    features = evaluator.features(model, parts)
+    check_finite({"the model that judges the labels": features.mean().item()})
+    labels = torch.from_numpy(splits.labels[training_images(splits)])
+    domains = torch.cat([torch.full((len(splits.parts[part]),), part[0]) for part in parts])
+    return judge(features, labels, domains, len(evaluator.images.data.classes))
 
 
 def stored_verdict(run: Run) -> Verdict:

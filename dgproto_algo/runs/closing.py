@@ -1,8 +1,10 @@
 """The table that closes a run."""
 
-from dgproto_algo.results.provenance import caveats_of
-from dgproto_algo.results.runfiles import Record
-from dgproto_algo.results.text import aligned
+from collections.abc import Mapping
+from typing import Any
+
+from dgproto_algo.runs.provenance import caveats_of
+from dgproto_algo.text import aligned
 
 SELECTION_TITLES = {
     "iid": "best validation",
@@ -12,7 +14,7 @@ SELECTION_TITLES = {
 }
 
 
-def closing_table(summary: Record) -> str:
+def closing_table(summary: Mapping[str, Any]) -> str:
     rows = [["selection", "", "steps", "validation", "ID", "OOD"]]
     for name, found in summary["selections"].items():
         steps = found.get("steps", [found.get("step", "")])

@@ -1,16 +1,18 @@
 """What a run is asked to do, checked as far as that is possible without the data. No torch here."""
 
 import dataclasses
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from dgproto_algo.catalog import dataset_info
-from dgproto_algo.data.layout import name_key
+from dgproto_algo import registry
 from dgproto_algo.errors import UserError, unknown, warn
 from dgproto_algo.hparams import Hparams, parse_overrides, resolve
-from dgproto_algo.hparams.spec import BELOW_ONE, NON_NEGATIVE, integer, number, one_of
+from dgproto_algo.hparams.spec import BELOW_ONE, NON_NEGATIVE, integer, number, one_of, plain
+from dgproto_algo.text import name_key
 
 TASKS = ("domain_generalization", "domain_adaptation")
 
@@ -32,14 +34,18 @@ IDENTITY = ("algorithm", "dataset", "test_envs", "eval_all", *_RULES)
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
-    """The flags of ``dgproto train``, under their names. ``hparams`` is JSON text."""
+    """The flags of ``dgproto train``, under their names.
+
+    ``hparams`` may be a mapping. It is kept as the JSON text that DomainBed's records have, and
+    :attr:`overrides` holds its values.
+    """
 
     algorithm: str = "ERM"
     dataset: str | None = None
     data_dir: str | None = None
     output_dir: str = "train_output"
     task: str = TASKS[0]
-    hparams: str | None = None
+    hparams: str | Mapping[str, Any] | None = None
     hparams_seed: int = 0
     trial_seed: int = 0
     seed: int = 0
@@ -61,13 +67,22 @@ class RunConfig:
     prefetch: bool = False
     compile: bool = False
     cuda_graph: bool = False
+    plugin: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.hparams, str | None):
+            object.__setattr__(self, "hparams", json.dumps(self.hparams, default=_as_json))
+
+    @cached_property
+    def overrides(self) -> Hparams:
+        return parse_overrides(str(self.hparams or ""))
 
     def checked(self) -> "RunConfig":
         """Return a copy with the dataset and its schedule filled in, or name what is wrong."""
         dataset = self.dataset
         if dataset is None and self.data_dir is not None:
             raise UserError("--data_dir needs --dataset: PACS, say, or Folders for your own images")
-        info = dataset_info(dataset := dataset or "RotatedDigits")
+        info = registry.dataset_info(dataset := dataset or "RotatedDigits")
         values = dataclasses.asdict(self)
         values["steps"] = info.steps if self.steps is None else self.steps
         if self.checkpoint_freq is None:
@@ -85,11 +100,23 @@ class RunConfig:
     def resolved_hparams(self) -> Hparams:
         """Return the complete hyper-parameters of a checked run of one of our algorithms."""
         assert self.dataset is not None
-        overrides = parse_overrides(self.hparams)
-        return resolve(self.algorithm, self.dataset, overrides, self.hparams_seed, self.trial_seed)
+        seeds = self.hparams_seed, self.trial_seed
+        return resolve(self.algorithm, self.dataset, self.overrides, *seeds)
+
+    def hparams_and_factory(self) -> tuple[Hparams, Any]:
+        """Return the hyper-parameters and, unless the algorithm is registered, what builds it."""
+        if registry.has_algorithm(self.algorithm):
+            return self.resolved_hparams(), None
+        return registry.fallback().recipe(self)
 
     def as_args(self) -> dict[str, Any]:
-        return dataclasses.asdict(self) | {"test_envs": list(self.test_envs)}
+        return dataclasses.asdict(self) | {"test_envs": [*self.test_envs], "plugin": [*self.plugin]}
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    return plain(value) if hasattr(value, "tolist") else str(value)
 
 
 def held_out_indices(test_envs: Sequence[int | str], domains: Sequence[str]) -> list[int]:

@@ -63,7 +63,7 @@ class TrainedModel(nn.Module):
         """
         device, next_index = next(self.parameters()).device, 0
         waiting: dict[int, tuple[str, str, float] | None] = {}
-        for batch in batch_plan(self, len(files), device):
+        for batch in batch_plan(self.algorithm, len(files), device):
             readable = {}
             for index, (pixels, fault) in zip(
                 batch, self.decode([files[i] for i in batch]), strict=True

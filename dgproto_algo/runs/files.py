@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dgproto_algo.errors import DgprotoError, UserError
-from dgproto_algo.results.text import write_csv
-from dgproto_algo.textfiles import read_text
+from dgproto_algo.text import read_text, write_csv
 
 FORMAT = 1
 NOISE_COLUMNS = ("domain", "index", "path", "label", "noisy_label")

@@ -1,0 +1,72 @@
+"""Training from Python. ``dgproto train`` calls this too."""
+
+import dataclasses
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dgproto_algo import registry
+from dgproto_algo.errors import unknown
+from dgproto_algo.hparams.spec import FLAG, plain
+from dgproto_algo.plugins import load_plugins, locate
+from dgproto_algo.runs.config import RunConfig, held_out_indices
+from dgproto_algo.runs.summary import Summary
+
+if TYPE_CHECKING:
+    from dgproto_algo.inference.trained import TrainedModel
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """A finished run: its folder, and the content of its ``summary.json``."""
+
+    output_dir: Path
+    summary: Summary = dataclasses.field(repr=False)
+
+    @cached_property
+    def model(self) -> "TrainedModel":
+        """The averaged model if there is one, and else the selected one."""
+        from dgproto_algo.inference.loading import load_model
+
+        return load_model(self.output_dir)
+
+
+def train(algorithm: str | type = "ERM", **flags: Any) -> Result:
+    """Train, resume or reopen one run. Each flag of ``dgproto train`` is a keyword.
+
+    ``algorithm`` may be a class, and ``hparams`` a mapping.
+
+    Raises:
+        UserError: the settings or the data cannot be used.
+    """
+    flags = _plain_flags(flags)
+    load_plugins(flags.get("plugin", ()))
+    if not isinstance(algorithm, str):
+        algorithm = registry.register_algorithm(algorithm).name  # type: ignore[attr-defined]
+    config = RunConfig(algorithm=str(algorithm), **flags).checked()
+    if (info := registry.dataset_info(str(config.dataset))).generated:
+        held_out_indices(config.test_envs, info.domains)  # before torch takes its seconds to load
+    hparams, factory = config.hparams_and_factory()
+
+    from dgproto_algo.training import runner
+
+    summary = runner.train(config, hparams, factory)
+    return Result(Path(config.output_dir).expanduser().absolute(), summary)
+
+
+def _plain_flags(flags: dict[str, Any]) -> dict[str, Any]:
+    """Return the flags as the command line gives them."""
+    defaults = {field.name: field.default for field in dataclasses.fields(RunConfig)}
+    given = {}
+    for name, value in flags.items():
+        if name not in defaults:
+            raise unknown("argument", name, defaults)
+        if value is None:
+            continue
+        value = os.fspath(value) if isinstance(value, os.PathLike) else plain(value)
+        if isinstance(defaults[name], tuple):
+            value = [value] if isinstance(value, str | int) else list(value)
+        given[name] = FLAG.check(name, value) if defaults[name] is False else value
+    plugins = [locate(os.fspath(plugin)) for plugin in given.get("plugin", ())]
+    return given | {"plugin": plugins, "device": str(given.get("device", "auto"))}

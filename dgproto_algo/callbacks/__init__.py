@@ -1,0 +1,1 @@
+"""What our runner does beside training: checkpoints, weight averages, cleaning and logs."""

@@ -1,0 +1,1 @@
+"""Where images come from: folders, archives, downloads, generators and Python objects."""
