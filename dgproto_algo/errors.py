@@ -1,6 +1,5 @@
 """The errors and warnings that reach users as plain lines, with no traceback."""
 
-import difflib
 import sys
 from collections.abc import Callable, Iterable
 
@@ -26,6 +25,8 @@ class DivergedError(DgprotoError, FloatingPointError):
 
 def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     """Return the known name most like ``name``, ignoring case, if any is close."""
+    import difflib
+
     by_lower = {candidate.lower(): candidate for candidate in known}
     matches = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=cutoff)
     return by_lower[matches[0]] if matches else None

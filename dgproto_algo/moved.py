@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable
 from importlib import import_module
-from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -58,10 +57,14 @@ def forwarding(module: str) -> Callable[[str], Any]:
 
 
 def find_spec(name: str) -> ModuleSpec | None:
-    return ModuleSpec(name, _Loader()) if name.removeprefix(_PACKAGE) in MODULES else None
+    loader: Any = _Loader()
+    return ModuleSpec(name, loader) if name.removeprefix(_PACKAGE) in MODULES else None
 
 
-class _Loader(Loader):
+class _Loader:  # importing importlib.abc would slow --help
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
     def exec_module(self, module: ModuleType) -> None:
         names = MODULES[module.__name__.removeprefix(_PACKAGE)].split()
         homes = [import_module(_PACKAGE + name) for name in names]

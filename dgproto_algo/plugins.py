@@ -5,7 +5,6 @@ import functools
 import hashlib
 import inspect
 import sys
-import traceback
 from collections.abc import Iterable, Iterator
 from importlib import import_module, util
 from pathlib import Path
@@ -75,6 +74,8 @@ def _importing(plugin: str) -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:  # whatever the plugin's own code raises
+        import traceback
+
         frames = traceback.extract_tb(error.__traceback__)
         line = next((f"line {f.lineno}: " for f in frames if f.name == "<module>"), "")
         kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "

@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 from dgproto_algo.errors import UserError
-from dgproto_algo.results import figures
 
 _SUFFIXES = {
     "text": ".txt",
@@ -14,7 +13,7 @@ _SUFFIXES = {
     "latex": ".tex",
     "markdown": ".md",
     "html": ".html",
-    "runs": figures.SUFFIX,
+    "runs": ".runs.jsonl",
 }
 
 

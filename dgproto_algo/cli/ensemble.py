@@ -2,7 +2,6 @@
 
 import argparse
 
-from dgproto_algo.runs.closing import closing_table
 from dgproto_algo.runs.files import RunFolder
 
 
@@ -14,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from dgproto_algo.results.ensemble import score_ensemble
+    from dgproto_algo.runs.closing import closing_table
 
     members = [RunFolder(path) for path in args.runs]
     summary = score_ensemble(members, RunFolder(args.output_dir), args.selection)
