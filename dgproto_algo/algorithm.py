@@ -63,6 +63,7 @@ class Algorithm(Trainable):
         name: the class's own, unless it sets another.
         defaults: its hyper-parameters, to which a subclass's are added.
         revision: raise it whenever a change moves the results. Tables never pool two.
+        needs_domains: whether it does nothing of its own without several source domains.
         extra_channels: how many channels the algorithm adds to an image for the backbone.
         backbone_losses: the weights of the losses that reach a prediction only by the backbone.
     """
@@ -70,6 +71,7 @@ class Algorithm(Trainable):
     name: ClassVar[str] = "Algorithm"
     defaults: ClassVar[Defaults] = ()
     revision: ClassVar[int] = 1
+    needs_domains: ClassVar[bool] = False
     extra_channels: ClassVar[int] = 0
     backbone_losses: ClassVar[tuple[str, ...]] = ()
 

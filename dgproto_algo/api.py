@@ -35,12 +35,14 @@ class Result:
 def train(algorithm: str | type = "ERM", **flags: Any) -> Result:
     """Train, resume or reopen one run. Each flag of ``dgproto train`` is a keyword.
 
-    ``algorithm`` may be a class, and ``hparams`` a mapping.
+    ``algorithm`` may be a class, and ``hparams`` a mapping. ``dataset`` may be a DataFrame, a
+    Hugging Face dataset, or a mapping of domain names to datasets of ``(image, label)`` pairs.
 
     Raises:
         UserError: the settings or the data cannot be used.
     """
-    flags = _plain_flags(flags)
+    objects = None if isinstance(flags.get("dataset"), str | None) else flags.pop("dataset")
+    flags = _plain_flags(flags) | ({} if objects is None else {"dataset": "InMemory"})
     load_plugins(flags.get("plugin", ()))
     if not isinstance(algorithm, str):
         algorithm = registry.register_algorithm(algorithm).name  # type: ignore[attr-defined]
@@ -51,7 +53,7 @@ def train(algorithm: str | type = "ERM", **flags: Any) -> Result:
 
     from dgproto_algo.training import runner
 
-    summary = runner.train(config, hparams, factory)
+    summary = runner.train(config, hparams, factory, objects)
     return Result(Path(config.output_dir).expanduser().absolute(), summary)
 
 
@@ -69,4 +71,9 @@ def _plain_flags(flags: dict[str, Any]) -> dict[str, Any]:
             value = [value] if isinstance(value, str | int) else list(value)
         given[name] = FLAG.check(name, value) if defaults[name] is False else value
     plugins = [locate(os.fspath(plugin)) for plugin in given.get("plugin", ())]
-    return given | {"plugin": plugins, "device": str(given.get("device", "auto"))}
+    manifests = [str(Path(file).expanduser().absolute()) for file in given.get("manifest", ())]
+    return given | {
+        "plugin": plugins,
+        "manifest": manifests,
+        "device": str(given.get("device", "auto")),
+    }

@@ -39,7 +39,7 @@ class DatasetInfo:
 
     Attributes:
         domains: their names in index order; empty if only the user's folders can tell.
-        folder: where its images lie below ``--data_dir``; None if ``load`` gives them.
+        folder: where its images lie below ``--data_dir``; None if they come otherwise.
         sizes: the official number of images in each domain, where we know it.
         classes: their names, where a source gives only numbers.
         small: 28 px images, which get a small CNN and DomainBed's small-image defaults.
@@ -83,14 +83,20 @@ DATASETS = {
         (1415, 2656, 3282, 3376),
         checkpoint_freq=50,
     ),
-    "OfficeHome": DatasetInfo(("Art", "Clipart", "Product", "Real World"), "office_home", 65),
+    "OfficeHome": DatasetInfo(
+        ("Art", "Clipart", "Product", "Real World"), "office_home", 65, (2427, 4365, 4439, 4357)
+    ),
     "TerraIncognita": DatasetInfo(
-        ("location_100", "location_38", "location_43", "location_46"), "terra_incognita", 10
+        ("location_100", "location_38", "location_43", "location_46"),
+        "terra_incognita",
+        10,
+        (4879, 9767, 4020, 6122),
     ),
     "DomainNet": DatasetInfo(
         ("clipart", "infograph", "painting", "quickdraw", "real", "sketch"),
         "domain_net",
         345,
+        (48129, 51605, 72266, 172500, 172947, 69128),
         checkpoint_freq=500,
     ),
     "SVIRO": DatasetInfo(
@@ -98,6 +104,8 @@ DATASETS = {
         "sviro",
     ),
     "Folders": DatasetInfo((), "."),
+    "Manifest": DatasetInfo(()),
+    "InMemory": DatasetInfo(()),
     **_generated(
         "RotatedDigits", "0 15 30 45", num_classes=10, small=True, steps=401, checkpoint_freq=25
     ),

@@ -33,6 +33,7 @@ NAMES = {
     "catalog:dataset_info": "registry:dataset_info",
     "cleaning.opinions:dealt": "cleaning.opinions:fold_order",
     "cleaning.verdict:spared": "cleaning.verdict:protect_small_classes",
+    "data.sources.layout:Layout": "data.table:ImageTable",
     "hparams:HPARAMS": "hparams.owners:all_hparams()",
     "hparams.declarations:GROUPS": "hparams.reference:groups()",
     "hparams.declarations:HPARAMS": "hparams.owners:all_hparams()",

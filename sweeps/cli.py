@@ -11,7 +11,9 @@ from dgproto_algo.cli.options import (
     OneHparams,
     add_cache_arguments,
     add_plugin_argument,
+    add_source_arguments,
     add_speed_switches,
+    source_flags,
 )
 from dgproto_algo.errors import UserError, exit_code_of
 from dgproto_algo.hparams import parse_overrides
@@ -66,6 +68,7 @@ def _parser() -> argparse.ArgumentParser:
         help="slurm: an option of sbatch, such as partition=gpu; may be repeated")
     add("--no_wait", action="store_true", help="slurm: submit and return")
     # fmt: on
+    add_source_arguments(parser)
     add_speed_switches(parser)
     return parser
 
@@ -114,11 +117,13 @@ def _run(args: argparse.Namespace) -> int:
     if args.launcher != "slurm" and (args.no_wait or args.slurm_option):
         raise UserError("--no_wait and --slurm_option need --launcher slurm")
     output_dir = str(absolute(args.output_dir or "sweep_output"))
+    args.manifest = list(map(absolute, args.manifest or ()))
     base = RunConfig(
         output_dir=output_dir,
         data_dir=absolute(args.data_dir),
         cache_dir=absolute(str(cache_home(args.cache_dir))),
         device=args.device,
+        **source_flags(args),
         plugin=getattr(args, "plugin", ()),
         **{name: getattr(args, name) for name in (*_RUN_FLAGS, *SPEED_SWITCHES)},
     )

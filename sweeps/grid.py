@@ -11,8 +11,9 @@ from typing import Any
 from dgproto_algo.errors import UserError, unknown
 from dgproto_algo.hparams import Hparams
 from dgproto_algo.hparams.resolve import strict_json
-from dgproto_algo.hparams.spec import FLAG, TEXT, integer
+from dgproto_algo.hparams.spec import FLAG, TEXT, integer, optional
 from dgproto_algo.plugins import locate
+from dgproto_algo.runs.source import COLUMNS, SourceFlags
 from dgproto_algo.text import read_text
 
 FORMAT = 1
@@ -22,7 +23,7 @@ _QUOTED_OR_NBSP = re.compile(r"""("(?:\\.|[^"\n\\])*"|'[^'\n]*')|\xa0""")
 
 
 @dataclass(frozen=True)
-class Block:
+class Block(SourceFlags):
     """The product of datasets, algorithms, hyper-parameters, held-out domains and trials."""
 
     datasets: list[str]
@@ -58,6 +59,11 @@ class Block:
             raise UserError("n_hparams_from must be below n_hparams")
         for plugin in self.plugins and _list("plugins", self.plugins):
             TEXT.check("each of plugins", plugin)
+        for file in self.manifest and _list("manifest", self.manifest):
+            TEXT.check("manifest", file)
+        for name in COLUMNS:
+            optional(TEXT).check(f"{name}_column", self.column(name))
+        FLAG.check("given_splits", self.given_splits)
         FLAG.check("eval_all", self.eval_all)
         _table("hparams", self.hparams)
         for variant in _list("variants", self.variants):
@@ -124,12 +130,18 @@ def load_grid(name: str, beside: Path | None = None, above: tuple[Path, ...] = (
         is_json = path.suffix.lower() == ".json"
         document = strict_json(text, "the grid") if is_json else tomllib.loads(text)
         names, blocks = _interpret(_table("a grid", document))
-        for block in blocks:
-            block.plugins[:] = [locate(plugin, path.parent) for plugin in block.plugins]
+        blocks = [_located(block, path.parent) for block in blocks]
     except (ValueError, OSError) as error:
         raise UserError(f"{path}: {error}") from error
     included = [load_grid(str(other), path.parent, (*above, path.resolve())) for other in names]
     return [*itertools.chain(*included), *blocks]
+
+
+def _located(block: Block, folder: Path) -> Block:
+    """Files are named from the grid's own folder."""
+    plugins = [locate(plugin, folder) for plugin in block.plugins]
+    files = [str((folder / Path(file).expanduser()).absolute()) for file in block.manifest]
+    return dataclasses.replace(block, plugins=plugins, manifest=files)
 
 
 def _interpret(document: dict[str, Any]) -> tuple[list[str], list[Block]]:
@@ -174,7 +186,9 @@ def _own_keys_first(block: Block, own: dict[str, Any]) -> Block:
 
 def _listed(key: str, value: Any) -> Any:
     """Let one name stand for a list of one."""
-    single = key in ("datasets", "algorithms", "include", "plugins") and isinstance(value, str)
+    single = key in ("datasets", "algorithms", "include", "plugins", "manifest") and isinstance(
+        value, str
+    )
     return [value] if single else value
 
 
@@ -182,6 +196,7 @@ def _block(values: dict[str, Any]) -> Block:
     for key in values:
         if key not in _BLOCK_KEYS:
             raise unknown("key", key, [*_BLOCK_KEYS, *_FILE_KEYS])
+    values = {"datasets": ["Manifest"]} | values if "manifest" in values else values
     for key in ("datasets", "algorithms"):
         if key not in values:
             raise UserError(f"{key} is missing")

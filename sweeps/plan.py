@@ -19,7 +19,7 @@ from dgproto_algo.hparams.owners import all_hparams, hparams_of
 from dgproto_algo.hparams.resolve import declared_for, declared_values, search_seed
 from dgproto_algo.plugins import load_plugins, locate
 from dgproto_algo.results.ensemble import ensemble_name
-from dgproto_algo.runs.config import IDENTITY, RunConfig, held_out_indices
+from dgproto_algo.runs.config import IDENTITY, LISTS, RunConfig, held_out_indices
 from dgproto_algo.runs.files import RunFolder
 from sweeps.grid import Block
 
@@ -51,11 +51,13 @@ class Plan:
     def add(self, job: Job) -> Job:
         """Return the job, or the same one if it is planned already."""
         planned = self.jobs.setdefault(job.name, job)
-        if planned.hparams["weights"] != job.hparams["weights"]:
-            raise UserError(
-                f"{planned.hparams['weights']} and {job.hparams['weights']} need different names: "
-                "a job knows its weights by the file's name alone"
-            )
+        files = ([each.hparams["weights"], *each.config.manifest] for each in (planned, job))
+        for first, second in zip(*files, strict=True):
+            if first != second:
+                raise UserError(
+                    f"{first} and {second} need different names: "
+                    "a job knows its weights and manifests by the file's name alone"
+                )
         return planned
 
 
@@ -111,13 +113,14 @@ def _expand(block: Block, base: RunConfig, overrides: Hparams) -> Iterator[list[
     """Yield each job in a list of its own, or together with the other members of its ensemble."""
     shared = ("steps", "checkpoint_freq", "holdout_fraction", "uda_holdout_fraction", "task")
     base = dataclasses.replace(base, **{name: getattr(block, name) for name in shared})
+    base = dataclasses.replace(base, **block.source_flags() | base.source_flags())
     plugins = dict.fromkeys(map(locate, [*base.plugin, *block.plugins]))
     base = dataclasses.replace(base, plugin=list(plugins))
     owned = {name for name, hparam in all_hparams().items() if hparam.algorithm}
     owned |= {name for algorithm in block.algorithms for name in _own_keys(algorithm)}
     foreign = {algorithm: owned - _own_keys(algorithm) for algorithm in block.algorithms}
     for dataset in block.datasets:
-        held_outs = _held_outs(block.test_envs, _domains(dataset, base.data_dir))
+        held_outs = _held_outs(block.test_envs, _domains(dataset, base))
         combinations = itertools.product(
             block.hparam_sets(),
             block.algorithms,
@@ -154,15 +157,15 @@ def _without(foreign: set[str], block: Block, hparams: Hparams) -> Hparams:
     return kept | {"eoa": True} if block.ensemble > 1 else kept
 
 
-def _domains(dataset: str, data_dir: str | None) -> Sequence[str]:
+def _domains(dataset: str, config: RunConfig) -> Sequence[str]:
     with contextlib.redirect_stderr(io.StringIO()):  # its warnings come again when it is loaded
-        return domain_names(dataset, data_dir)
+        return domain_names(dataset, config.data_dir, config)
 
 
 def _held_outs(test_envs: Any, domains: Sequence[str]) -> list[list[int]]:
     singles = [[env] for env in range(len(domains))]
     if test_envs == "each":
-        choices: list[Any] = singles
+        choices: list[Any] = singles if len(domains) > 1 else [[]]
     elif test_envs == "pairs":
         choices = singles + [list(pair) for pair in itertools.combinations(range(len(domains)), 2)]
     else:
@@ -185,6 +188,9 @@ def _job(config: RunConfig, searching: bool) -> Job:
         changes["weights"] = Path(changes["weights"]).name
     changes = {k: v for k, v in changes.items() if k not in ("resnet18", "resnet50_augmix")}
     identity = {name: getattr(config, name) for name in IDENTITY} | {"hparams": changes}
+    identity |= config.source_flags()
+    if config.manifest:
+        identity["manifest"] = [Path(file).name for file in config.manifest]
     output_dir = str(Path(config.output_dir, _name(config, config.algorithm, identity)))
     return Job(dataclasses.replace(config, output_dir=output_dir), hparams, changes)
 
@@ -199,8 +205,8 @@ def _name(config: RunConfig, algorithm: str, identity: object) -> str:
 def train_flags(config: RunConfig) -> list[str]:
     """Return the arguments of ``dgproto train``. Values follow ``=``, so none passes for a flag."""
     flags = ["--test_envs", *map(str, config.test_envs or ["none"])]
-    flags += [f"--plugin={plugin}" for plugin in config.plugin]
+    flags += [f"--{name}={value}" for name in LISTS[1:] for value in getattr(config, name)]
     for name, value in dataclasses.asdict(config).items():
-        if name not in ("test_envs", "plugin") and value is not None and value is not False:
+        if name not in LISTS and value is not None and value is not False:
             flags.append(f"--{name}" if value is True else f"--{name}={value}")
     return flags

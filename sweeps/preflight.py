@@ -59,7 +59,8 @@ def check_jobs(jobs: Sequence[Job]) -> None:
     for job in jobs:
         config, hparams = job.config, job.hparams
         info = DATASETS[str(config.dataset)]
-        source = config.dataset, hparams["image_size"], info.generated and config.trial_seed
+        decoding = hparams["image_size"], hparams["pixel_range"], config.source_flags()
+        source = config.dataset, repr(decoding), info.generated and config.trial_seed
         with _naming(job):
             run = Run.prepare(config, hparams, loaded.get(source))
             loaded[source] = run.data
@@ -76,7 +77,14 @@ def check_jobs(jobs: Sequence[Job]) -> None:
                 outdated[run.other_revisions(summary)].append(job.name)
                 if edited := run.edited_plugins(summary):
                     caveat(f"{edited} was edited after some jobs finished, which are not redone")
-            keys = ("backbone", "pretrained", "weights", "freeze_until", "image_size")
+            keys = (
+                "backbone",
+                "pretrained",
+                "weights",
+                "weights_part",
+                "freeze_until",
+                "image_size",
+            )
             network = config.algorithm, *(hparams[key] for key in keys)
             if network not in built and not job.folder.done.exists():
                 run.build(choose_device("cpu"), config.hparams_and_factory()[1])

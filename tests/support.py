@@ -57,6 +57,15 @@ def write_folders(root, domains=("art", "photo", "sketch"), per_class=10, size=(
     return root
 
 
+def listed(root):
+    """Return a manifest of a tree of folders, as a DataFrame."""
+    import pandas
+
+    paths = sorted(path.relative_to(root) for path in root.glob("*/*/*.png"))
+    rows = [(str(path), path.parts[1], path.parts[0]) for path in paths]
+    return pandas.DataFrame(rows, columns=["path", "label", "domain"])
+
+
 def flags(**options):
     words = []
     for name, value in options.items():

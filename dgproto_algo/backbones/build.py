@@ -38,7 +38,11 @@ def _from_timm(channels: int, side: int, hparams: Hparams) -> Backbone:
     from dgproto_algo.backbones import resnet, timm_models, traced, vit
 
     network, origin = timm_models.create(
-        hparams["backbone"], side, hparams["pretrained"], hparams["weights"]
+        hparams["backbone"],
+        side,
+        hparams["pretrained"],
+        hparams["weights"],
+        hparams.get("weights_part"),
     )
     backbone: Backbone
     if isinstance(network, timm.models.ResNet):

@@ -17,11 +17,11 @@ ARCHITECTURES = {
 }
 
 _RENAMINGS = {
-    r"^embeddings\.position_embeddings": "pos_embed",
-    r"^embeddings\.patch_embeddings\.projection": "patch_embed.proj",
-    r"^embeddings\.": "",
-    r"^encoder\.layer": "blocks",
-    r"^layernorm": "norm",
+    r"\bembeddings\.position_embeddings": "pos_embed",
+    r"\bembeddings\.patch_embeddings\.projection": "patch_embed.proj",
+    r"\bembeddings\.": "",
+    r"\bencoder\.layer": "blocks",
+    r"\blayernorm": "norm",
     r"attention\.output\.dense": "attn.proj",
     r"attention\.attention": "attn",
     r"layer_scale(\d)\.lambda1": r"ls\1.gamma",
@@ -41,7 +41,7 @@ def renamed(state: dict[str, Tensor]) -> dict[str, Tensor]:
         for pattern, replacement in _RENAMINGS.items():
             key = re.sub(pattern, replacement, key)
         result[key] = value
-    result.pop("mask_token", None)  # of pretraining only
+    result = {k: v for k, v in result.items() if not k.endswith("mask_token")}  # of pretraining
     for key in [key for key in result if ".query." in key]:
         parts = [key.replace("query", part) for part in ("query", "key", "value")]
         if all(part in result for part in parts):

@@ -3,13 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import timm
-import torch
 from torch import Tensor, nn
 
 from dgproto_algo.backbones import dinov2
 from dgproto_algo.backbones.base import Backbone
+from dgproto_algo.backbones.checkpoints import network_part, read_checkpoint
 from dgproto_algo.backbones.small_cnn import LAYOUTS
 from dgproto_algo.errors import UserError, some, unknown
 
@@ -35,7 +34,9 @@ class TimmBackbone(Backbone):
         first.in_channels = channels
 
 
-def create(name: str, side: int, pretrained: bool, weights: str | None) -> tuple[Any, str]:
+def create(
+    name: str, side: int, pretrained: bool, weights: str | None, part: str | None = None
+) -> tuple[Any, str]:
     """Return the network for images of this ``side``, without a classifier, and its origin."""
     name = _full_name(name)
     architecture = dinov2.ARCHITECTURES.get(name, name)
@@ -46,8 +47,9 @@ def create(name: str, side: int, pretrained: bool, weights: str | None) -> tuple
         return network, f"{name}, pretrained weights"
     network = _blank(architecture, options)
     if weights:
-        _load(network, name, Path(weights).expanduser())
-        return network, f"{name.partition('.')[0]}, weights from {weights}"
+        taken = _load(network, name, Path(weights).expanduser(), part)
+        where = f"{weights}, under {taken}" if taken else weights
+        return network, f"{name.partition('.')[0]}, weights from {where}"
     return network, f"{name}, random initial weights"
 
 
@@ -94,29 +96,12 @@ def _downloaded(name: str, architecture: str, options: dict[str, Any]) -> Any:
     return network
 
 
-def _read(path: Path) -> dict[str, Tensor]:
-    if not path.is_file():
-        raise UserError(f"the weights file {path} does not exist")
-    try:
-        with path.open("rb") as file:
-            is_safetensors = file.read(9)[8:] == b"{"
-        state: Any
-        if is_safetensors:
-            state = safetensors.torch.load_file(path)
-        else:
-            state = torch.load(path, map_location="cpu", weights_only=True)
-        state = state.get("state_dict", state)
-        return {key.removeprefix("module."): value for key, value in state.items()}
-    except Exception as error:  # whatever an arbitrary file provokes in either reader
-        raise UserError(
-            f"{path} is not a safetensors file or a PyTorch state dict ({type(error).__name__})"
-        ) from error
-
-
-def _load(network: Any, name: str, path: Path) -> None:
-    state, expected = _read(path), network.state_dict()
+def _load(network: Any, name: str, path: Path, part: str | None = None) -> str:
+    """Load the file's weights, and return the part of it that they are in."""
+    state, expected = read_checkpoint(path), network.state_dict()
     if name in dinov2.ARCHITECTURES:
         state = dinov2.renamed(state)
+    taken, state = network_part(state, expected, part, path)
     heads = network.pretrained_cfg.get("classifier") or ()
     heads = tuple(f"{head}." for head in ([heads] if isinstance(heads, str) else heads))
     state = {key: value for key, value in state.items() if not key.startswith(heads)}
@@ -131,6 +116,7 @@ def _load(network: Any, name: str, path: Path) -> None:
     if misfits:
         raise UserError(f"{path} does not fit the backbone {name}: see {some(misfits, 3)}")
     network.load_state_dict(state, strict=False)
+    return taken
 
 
 def _shape(state: dict[str, Tensor], key: str) -> tuple[int, ...]:

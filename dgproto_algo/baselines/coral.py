@@ -28,6 +28,7 @@ class CORAL(Algorithm):
     """ERM, with a penalty on how the features' statistics differ between pairs of domains."""
 
     needs_images = False
+    needs_domains = True
     defaults = (
         Hparam("mmd_gamma", 1.0, NON_NEGATIVE, "CORAL: the penalty's weight.",
                power_of_ten(-1, 1), scope=Scope.DOMAINBED),

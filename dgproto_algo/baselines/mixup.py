@@ -18,6 +18,7 @@ def mixed_loss(logits: Tensor, y: Tensor, y_other: Tensor, share: Tensor) -> Ten
 class Mixup(Algorithm):
     """Put the domains in a random ring, and blend each one's batch with the next one's."""
 
+    needs_domains = True
     defaults = (
         Hparam("mixup_alpha", 0.2, POSITIVE, "Mixup: α of the Beta distribution.",
                power_of_ten(-1, 1), scope=Scope.DOMAINBED),

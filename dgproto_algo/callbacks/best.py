@@ -22,7 +22,7 @@ class BestCheckpoint(Callback, Best):
         if run.config.save_model_every_checkpoint and not run.config.skip_model_save:
             header = run.model_header(self.trainer.feed.images)
             save_model_pkl(run.folder, run.folder.model_at(step), header, self.model.state_dict())
-        self.offer(row["val_acc"], step, self.model)
+        self.offer(row.get("val_balanced_acc", row["val_acc"]), step, self.model)
 
     def choice(self) -> Choice:
         return Choice(self.weights, {"step": self.step}, name="iid", checkpoint=self.step)

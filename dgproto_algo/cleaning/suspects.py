@@ -9,7 +9,7 @@ import torch
 from dgproto_algo.algorithm import algorithm_class, check_finite
 from dgproto_algo.cleaning import Verdict, judge
 from dgproto_algo.data.feed import Feed, Images
-from dgproto_algo.data.splits import training_images
+from dgproto_algo.data.splits import training_images, verifiable
 from dgproto_algo.errors import UserError, warn
 from dgproto_algo.inference.trained import TrainedModel
 from dgproto_algo.runs.files import Record
@@ -64,9 +64,11 @@ def saved_model_verdict(run: Run, model: TrainedModel) -> Verdict:
 
 
 def detection(run: Run, verdict: Verdict) -> Record:
-    """Return the flags' precision, recall and F1 for the injected noise; nothing without any."""
+    """Return the flags' precision, recall and F1 for labels known to be wrong, if any are."""
     images = training_images(run.splits)
-    wrong, flagged = run.splits.labels[images] != run.data.labels[images], verdict.flagged.numpy()
+    known = np.isin(images, verifiable(images, run.data))
+    wrong = (run.splits.labels[images] != run.data.truth[images])[known]
+    flagged = verdict.flagged.numpy()[known]
     if not wrong.any():
         return {}
     hits = int((wrong & flagged).sum())

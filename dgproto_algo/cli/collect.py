@@ -30,7 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--selection", nargs="+",
         help="of iid, leave_one_out, oracle, swad, eoa, last or a callback (default: all but last)")
     add("--metric", nargs="+", default=["ood", "id"],
-        help="of ood, id and val (default: the first two); choose settings by val alone")
+        help="of ood, id and val (default: the first two), and balanced, worst and by_class, or "
+             "such as ood_balanced; choose settings by val or val_balanced alone")
     add("--spread", default="domainbed", help="domainbed (default), sem or std")
     add("--digits", type=int, choices=range(7), help="decimals (default: 1; with --table: 2)")
     # fmt: on

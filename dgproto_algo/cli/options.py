@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from dgproto_algo.hparams.resolve import GIVEN_TWICE
+from dgproto_algo.runs.source import COLUMNS, SOURCE_FLAGS
 
 
 class OneHparams(argparse.Action):
@@ -23,6 +24,20 @@ def add_cache_arguments(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--no_cache", action="store_true", help="cache no image or feature; slower, needs no disk"
     )
+
+
+def add_source_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("labels and splits of your own").add_argument
+    formats = "CSV, TSV, xlsx, Parquet, or `path label` lines"
+    add("--manifest", nargs="+", action="extend", metavar="FILE", help=formats)
+    for name in COLUMNS:
+        text = f"default: {name}" + "; `none` ignores it" * (name not in ("path", "label"))
+        add(f"--{name}_column", metavar="NAME", help=text)
+    add("--given_splits", action="store_true", help="keep train, val and test folders as they are")
+
+
+def source_flags(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name in SOURCE_FLAGS if (value := getattr(args, name))}
 
 
 def add_plugin_argument(parser: argparse._ActionsContainer) -> None:

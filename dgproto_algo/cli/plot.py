@@ -1,12 +1,13 @@
-"""Draw a figure: t-SNE of features, accuracy against noise, training curves, or attention."""
+"""Draw a figure: t-SNE of features, accuracy against noise, curves, confusion, or attention."""
 
 import argparse
 from pathlib import Path
 from typing import Any
 
 from dgproto_algo.cli.options import add_device_argument, add_plugin_argument
-from dgproto_algo.errors import UserError
+from dgproto_algo.errors import UserError, some
 from dgproto_algo.runs.files import Record, RunFolder, read_json, read_lines
+from dgproto_algo.runs.summary import default_selection
 
 _FORMATS = ("png", "pdf", "svg")
 
@@ -18,8 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         figures[name] = figure = kinds.add_parser(name, help=draw.__doc__, description=draw.__doc__)
         figure.add_argument("--output", default=f"{name}.png", help=f"a {', '.join(_FORMATS)} file")
         add_plugin_argument(figure)
-    for name in ("tsne", "curves"):
+    for name in ("tsne", "curves", "confusion"):
         figures[name].add_argument("runs", nargs="+", metavar="RUN_DIR")
+    figures["confusion"].add_argument("--split", choices=("ood", "id", "val"), help="default: ood")
+    figures["confusion"].add_argument("--selection", help="default: as predict")
     figures["tsne"].add_argument("--data_dir", help="if the data has moved since training")
     figures["attention"].add_argument("run", metavar="RUN_DIR")
     figures["attention"].add_argument("paths", nargs="+", metavar="PATH", help="images or folders")
@@ -113,6 +116,34 @@ def _curves(args: argparse.Namespace, plots: Any) -> Any:
     return plots.curves_figure(runs)
 
 
+def _confusion(args: argparse.Namespace, plots: Any) -> Any:
+    """The confusion matrix, from stored logits. Several runs' counts are added up."""
+    import numpy as np
+
+    from dgproto_algo.runs.metrics import FIGURES, member_folders, stored_outputs
+
+    summaries = {path: read_json(RunFolder(path).summary) for path in args.runs}
+    first = summaries[args.runs[0]]
+    classes, split = first["classes"], args.split or ("ood" if first["args"]["test_envs"] else "id")
+    selection = args.selection or default_selection(first["selections"])
+    counts, domains = np.zeros((len(classes), len(classes)), int), []
+    for path, summary in summaries.items():
+        if summary["classes"] != classes:
+            raise UserError(f"{path} has other classes than {args.runs[0]}")
+        outputs = stored_outputs(member_folders(RunFolder(path), summary), selection)
+        if not (parts := [key for key in outputs if FIGURES[key[1]] == split]):
+            raise UserError(f"{path} has no {split} figures of a {selection} model")
+        for env, part in sorted(parts):
+            logits, labels = outputs[env, part]
+            np.add.at(counts, (labels, logits.argmax(axis=1)), 1)
+            domains.append(summary["domains"][env])
+    names = some(dict.fromkeys(summary["args"]["algorithm"] for summary in summaries.values()))
+    title = (
+        f"{names}, {selection} model\n{split.upper()} images of {some(dict.fromkeys(domains), 4)}"
+    )
+    return plots.confusion_figure(counts, classes, title)
+
+
 def _attention(args: argparse.Namespace, plots: Any) -> Any:
     """CBAM's spatial gate over images, spread evenly over those given."""
     import numpy as np
@@ -133,4 +164,10 @@ def _attention(args: argparse.Namespace, plots: Any) -> Any:
     return plots.attention_figure(pixels, gates, titles)
 
 
-_KINDS = {"tsne": _tsne, "noise": _noise, "curves": _curves, "attention": _attention}
+_KINDS = {
+    "tsne": _tsne,
+    "noise": _noise,
+    "curves": _curves,
+    "confusion": _confusion,
+    "attention": _attention,
+}

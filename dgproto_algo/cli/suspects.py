@@ -57,7 +57,8 @@ def run(args: argparse.Namespace) -> None:
     print(f"Flagged {int(verdict.flagged.sum())} of {len(rows)} training labels")
     if found := suspects.detection(reopened, verdict):
         figures = [f"{k} {'undefined' if v is None else f'{v:.1%}'}" for k, v in found.items()]
-        print(f"Against the injected noise: {', '.join(figures)}")
+        truth = "the injected noise" if reopened.data.true_labels is None else "true_label"
+        print(f"Against {truth}: {', '.join(figures)}")
     print(f"Saved {output.suspects} and {output.contact_sheet}")
 
 

@@ -7,6 +7,7 @@ from dgproto_algo.cli.options import (
     OneHparams,
     add_cache_arguments,
     add_device_argument,
+    add_source_arguments,
     add_speed_switches,
 )
 from dgproto_algo.runs.config import TASKS
@@ -45,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="between saves for resuming (default: 120, or more to keep saving under 2%%)")
     add("--tensorboard", action="store_true", help="also log the curve for TensorBoard")
     # fmt: on
+    add_source_arguments(parser)
     add_speed_switches(parser)
 
 

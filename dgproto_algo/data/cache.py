@@ -1,8 +1,8 @@
 """Images decoded once into a memory-mapped uint8 file that all runs share.
 
 An entry is ``<slot>-<key>.u8`` with an index, ``<slot>-<key>.json``. The slot stands for the folder
-and the settings, and the key for the files as they are now. The index is written last, so an
-entry without one, or of the wrong length, is rebuilt.
+and the settings, and the key for the files as they are now, whatever their labels.
+The index is written last, so an entry without one, or of the wrong length, is rebuilt.
 """
 
 import contextlib
@@ -12,9 +12,10 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import PIL
@@ -22,12 +23,13 @@ from filelock import FileLock, Timeout
 
 from dgproto_algo.data.dataset import Pixels
 from dgproto_algo.data.decode import Decoded, FilePixels, decode_files
-from dgproto_algo.data.sources.layout import Layout
+from dgproto_algo.data.depth import PixelRange
+from dgproto_algo.data.table import ImageTable
 from dgproto_algo.errors import UserError
 from dgproto_algo.machine import bytes_text, free_bytes
 from dgproto_algo.progress import progress_bar
 
-_VERSION = 1  # of the decoding and of the files
+_VERSION = 2  # of the decoding and of the files
 DECODING = _VERSION, PIL.__version__  # what decides the pixels, beside the files and the settings
 KEPT_SECONDS = 14 * 24 * 3600
 _WAYS_OUT = "choose another place with --cache_dir, or decode on the fly with --no_cache"
@@ -35,37 +37,79 @@ _WAYS_OUT = "choose another place with --cache_dir, or decode on the fly with --
 
 @dataclass
 class Survey:
-    """What decoding found. ``sizes`` holds the width and height of each readable file in turn."""
+    """What decoding found.
+
+    Attributes:
+        sizes: the width and height of each readable file in turn.
+        digests: the SHA-256 of each, as 64 hexadecimal digits.
+        deep: the :class:`Depth` of those with over 8 bits.
+    """
 
     fingerprint: str = ""
     sizes: list[int] = field(default_factory=list)
     truncated: list[str] = field(default_factory=list)
     unreadable: dict[str, str] = field(default_factory=dict)
+    digests: str = ""
+    deep: dict[str, Any] = field(default_factory=dict)
 
     @property
     def count(self) -> int:
         return len(self.sizes) // 2
 
+    def each_digest(self) -> list[bytes]:
+        return [bytes.fromhex(self.digests[at : at + 64]) for at in range(0, len(self.digests), 64)]
 
-def uncached_pixels(layout: Layout, side: int, as_seen: bool) -> tuple[Pixels, Survey]:
+    def labelled(self, table: ImageTable) -> "Survey":
+        """Return it with the fingerprint of these images under the table's labels and splits."""
+        digest = hashlib.sha256(ascii((table.domains, table.classes)).encode())
+        kept = [at for at, path in enumerate(table.paths) if path not in self.unreadable]
+        for at, content in zip(kept, self.each_digest(), strict=True):
+            digest.update(f"{table.envs[at]},{table.labels[at]}".encode() + content)
+        if any(given := (table.splits, table.groups, table.true_labels)):
+            digest.update(
+                ascii([column and [column[at] for at in kept] for column in given]).encode()
+            )
+        return dataclasses.replace(self, fingerprint=digest.hexdigest()[:16])
+
+
+@dataclass(frozen=True)
+class _Job:
+    """Files, and how to decode them."""
+
+    table: ImageTable
+    side: int
+    as_seen: bool
+    pixel_range: PixelRange
+
+    def decode(self, paths: list[str]) -> Iterator[Decoded]:
+        return decode_files(paths, self.side, self.as_seen, self.table.base, self.pixel_range)
+
+
+def uncached_pixels(
+    layout: ImageTable, side: int, as_seen: bool, pixel_range: PixelRange = None
+) -> tuple[Pixels, Survey]:
     """Check every file once, and keep only its digest, by which a later change is noticed."""
-    digests: list[bytes] = []
-    survey = _survey(layout, side, as_seen, lambda image: digests.append(image.digest))
+    survey = _survey(_Job(layout, side, as_seen, pixel_range), lambda image: None)
     readable = [path for path in layout.paths if path not in survey.unreadable]
-    return FilePixels(layout.base, readable, side, as_seen, digests), survey
+    files = FilePixels(layout.base, readable, side, as_seen, survey.each_digest(), pixel_range)
+    return files, survey
 
 
-def cached_pixels(layout: Layout, side: int, as_seen: bool, home: Path) -> tuple[Pixels, Survey]:
+def cached_pixels(
+    layout: ImageTable, side: int, as_seen: bool, home: Path, pixel_range: PixelRange = None
+) -> tuple[Pixels, Survey]:
     """Return the readable files' pixels. Of several jobs, one decodes and the others wait."""
     folder = home / "images"
-    for inside in (layout.root, layout.base):
+    job, searched = _Job(layout, side, as_seen, pixel_range), layout.root.is_dir()
+    for inside in (layout.root, layout.base) if searched else ():
         if folder.resolve().is_relative_to(inside.resolve()):
             parts = folder.resolve().relative_to(inside.resolve()).parts
             if not any(part.startswith(".") for part in parts):  # as ~/.cache is, below ~
                 raise UserError(f"the cache {home} must lie outside --data_dir {layout.base}")
-    slot = _digest(DECODING, str(layout.root.resolve()), side, as_seen)
+    source = str(layout.root.resolve()) if searched else (str(layout.base.resolve()), layout.paths)
+    slot = _digest(DECODING, source, side, as_seen, pixel_range)
     entry = folder / f"{slot}-{_files_key(layout)}"
-    if found := _open(entry, layout, side, as_seen):
+    if found := _open(entry, job):
         return found
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -76,7 +120,7 @@ def cached_pixels(layout: Layout, side: int, as_seen: bool, home: Path) -> tuple
             print("Waiting for another job that is decoding these images", flush=True)
             lock.acquire()
         try:
-            return _open(entry, layout, side, as_seen) or _build(entry, slot, layout, side, as_seen)
+            return _open(entry, job) or _build(entry, slot, job)
         finally:
             lock.release()
     except OSError as error:
@@ -89,36 +133,47 @@ def _digest(*values: object) -> str:
     return hashlib.sha256(ascii(values).encode()).hexdigest()[:16]
 
 
-def _files_key(layout: Layout) -> str:
+def _files_key(table: ImageTable) -> str:
     """Digest each file's name, size and times. No program can set the change time back."""
-    digest = hashlib.sha256(ascii((layout.domains, layout.classes)).encode())
-    base = f"{layout.base}{os.sep}"
-    for path, env, label in zip(layout.paths, layout.envs, layout.labels, strict=True):
-        try:
-            status = os.stat(base + path)  # noqa: PTH116 (a Path for each file doubles the time)
+    digest, base = hashlib.sha256(), str(table.base)
+    for path in table.paths:
+        try:  # a Path for each file would double the time
+            status = os.stat(os.path.join(base, path))  # noqa: PTH116, PTH118
             stamp = status.st_size, status.st_mtime_ns, status.st_ctime_ns
         except OSError:
             stamp = (0, 0, 0)
-        digest.update(ascii((path, env, label, stamp)).encode())
+        digest.update(ascii((path, stamp)).encode())
     return digest.hexdigest()[:16]
 
 
-def _survey(layout: Layout, side: int, as_seen: bool, keep: Callable[[Decoded], object]) -> Survey:
-    survey = Survey()
-    digest = hashlib.sha256(ascii((layout.domains, layout.classes)).encode())
-    with progress_bar("Decoding images", len(layout.paths), "image") as bar:
-        for index, image in enumerate(decode_files(layout.paths, side, as_seen, layout.base)):
-            bar.update()
-            if image.pixels is None:
-                survey.unreadable[layout.paths[index]] = image.fault
-                continue
-            if image.truncated:
-                survey.truncated.append(layout.paths[index])
-            survey.sizes += image.size
-            digest.update(f"{layout.envs[index]},{layout.labels[index]}".encode() + image.digest)
-            keep(image)
-    survey.fingerprint = digest.hexdigest()[:16]
-    return survey
+def surveyed(table: ImageTable, images: Iterable[Decoded]) -> Survey:
+    survey, digests = Survey(), []
+    for path, image in zip(table.paths, images, strict=True):
+        if image.pixels is None:
+            survey.unreadable[path] = image.fault
+            continue
+        if image.truncated:
+            survey.truncated.append(path)
+        if image.depth:
+            survey.deep[path] = image.depth
+        survey.sizes += image.size
+        digests.append(image.digest.hex())
+    survey.digests = "".join(digests)
+    return survey.labelled(table)
+
+
+def _survey(job: _Job, keep: Callable[[Any], object]) -> Survey:
+    """Decode every file, and hand each readable one's pixels to ``keep``."""
+
+    def images() -> Iterator[Decoded]:
+        with progress_bar("Decoding images", len(job.table.paths), "image") as bar:
+            for image in job.decode(job.table.paths):
+                bar.update()
+                if image.pixels is not None:
+                    keep(image.pixels)
+                yield image
+
+    return surveyed(job.table, images())
 
 
 def _map(entry: Path, survey: Survey, side: int) -> Pixels:
@@ -142,7 +197,8 @@ def _evict(folder: Path, slot: str) -> None:
                 pixels.with_suffix(".json").unlink()
 
 
-def _open(entry: Path, layout: Layout, side: int, as_seen: bool) -> tuple[Pixels, Survey] | None:
+def _open(entry: Path, job: _Job) -> tuple[Pixels, Survey] | None:
+    side = job.side
     try:
         survey = Survey(**json.loads(entry.with_suffix(".json").read_bytes()))
         if entry.with_suffix(".u8").stat().st_size != survey.count * side * side * 3:
@@ -151,15 +207,14 @@ def _open(entry: Path, layout: Layout, side: int, as_seen: bool) -> tuple[Pixels
     except (OSError, ValueError, TypeError):
         return None
     # A file can become readable without changing, as when a decoder is installed.
-    retried = decode_files(list(survey.unreadable), side, as_seen, layout.base)
-    return (pixels, survey) if all(image.fault for image in retried) else None
+    retried = job.decode(list(survey.unreadable))
+    return (pixels, survey.labelled(job.table)) if all(image.fault for image in retried) else None
 
 
-def _build(
-    entry: Path, slot: str, layout: Layout, side: int, as_seen: bool
-) -> tuple[Pixels, Survey]:
+def _build(entry: Path, slot: str, job: _Job) -> tuple[Pixels, Survey]:
+    side = job.side
     _evict(entry.parent, slot)
-    needed, free = len(layout.paths) * side * side * 3, free_bytes(entry.parent)
+    needed, free = len(job.table.paths) * side * side * 3, free_bytes(entry.parent)
     if needed > free:
         raise UserError(
             f"the image cache needs {bytes_text(needed)} but {entry.parent} has "
@@ -168,9 +223,7 @@ def _build(
     partial = entry.with_name(f"{slot}.partial")
     try:
         with partial.open("wb") as sink:
-            survey = _survey(
-                layout, side, as_seen, lambda i: sink.write(np.asarray(i.pixels).tobytes())
-            )
+            survey = _survey(job, lambda pixels: sink.write(pixels.tobytes()))
             sink.flush()
             os.fsync(sink.fileno())
         partial.replace(entry.with_suffix(".u8"))

@@ -1,6 +1,7 @@
 """The one form in which every dataset reaches the runner."""
 
 import bisect
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
@@ -31,6 +32,9 @@ class DomainData:
         original_sizes: each file's ``(width, height)``, in which random crops are drawn.
         skipped: the unreadable files that were left out, each with its fault.
         differences: how a benchmark differs from its official form, in words.
+        splits, groups, true_labels: as in :class:`ImageTable`.
+        content: a digest of the images alone.
+        pixel_range: the black and white of deep pixels, whether stated or found.
     """
 
     classes: list[str]
@@ -43,6 +47,17 @@ class DomainData:
     original_sizes: NDArray[np.int32] | None = None
     skipped: dict[str, str] = field(default_factory=dict)
     differences: list[str] = field(default_factory=list)
+    splits: Indices | None = None
+    groups: Indices | None = None
+    true_labels: Indices | None = None
+    content: str = ""
+    pixel_range: Sequence[float] | None = None
+
+    @cached_property
+    def truth(self) -> Indices:
+        """The true labels where they are known, and else the given ones."""
+        known = self.true_labels
+        return self.labels if known is None else np.where(known < 0, self.labels, known)
 
     @cached_property
     def starts(self) -> list[int]:

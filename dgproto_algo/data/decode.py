@@ -7,19 +7,24 @@ import os
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, PngImagePlugin, UnidentifiedImageError
 
+from dgproto_algo.data.depth import ORIENTATION, Depth, PixelRange, check_size, deep_tiff, eight_bit
 from dgproto_algo.errors import UserError
 from dgproto_algo.machine import usable_cores
 
 MAX_PIXELS = 300_000_000  # the largest phone cameras give 200 million
 _CHUNK_BYTES = 2**24
+_SIXTEEN_BITS = (("I", "PPM"), ("I", "PNG"))
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+# What makes an image upright, for each value of the orientation tag from 2.
+_TURNS = "FLIP_LEFT_RIGHT ROTATE_180 FLIP_TOP_BOTTOM TRANSPOSE ROTATE_270 TRANSVERSE ROTATE_90"
 
 
 @dataclass(frozen=True)
@@ -31,33 +36,42 @@ class Decoded:
     digest: bytes = b""
     truncated: bool = False
     fault: str = ""
+    depth: Depth | None = None
 
 
-def to_square(image: Image.Image, side: int, as_seen: bool) -> NDArray[np.uint8]:
+def to_square(
+    image: Image.Image, side: int, as_seen: bool, pixel_range: PixelRange = None
+) -> NDArray[np.uint8]:
+    return np.asarray(decode_image(image, side, as_seen, pixel_range).pixels)
+
+
+def decode_image(image: Image.Image, side: int, as_seen: bool, pixel_range: PixelRange) -> Decoded:
     """Resize as DomainBed does for evaluation.
 
     With ``as_seen``, first show the image as a viewer would: upright, on white where it is
     transparent, and with deep pixels scaled to 8 bits rather than clipped.
     """
+    depth = None
     if as_seen:
-        image = _eight_bit(ImageOps.exif_transpose(image), image.format)
+        image.load()  # which already turns a TIFF
+        turn = _turn(image)
+        if image.mode[0] in "IF":
+            stated = image.mode.startswith("I;16") or (image.mode, image.format) in _SIXTEEN_BITS
+            image, depth = eight_bit(np.asarray(image), 16 if stated else None, pixel_range)
+        image = image if turn is None else image.transpose(turn)
         if image.has_transparency_data:
             ground = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(ground, image.convert("RGBA"))
-    return np.asarray(image.convert("RGB").resize((side, side), Image.Resampling.BILINEAR))
+    square = image.convert("RGB").resize((side, side), Image.Resampling.BILINEAR)
+    return Decoded(np.asarray(square), image.size, depth=depth)
 
 
-def _eight_bit(image: Image.Image, file_format: str | None) -> Image.Image:
-    if image.mode[0] not in "IF":
-        return image
-    values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
-    high = float(values.max())
-    if image.mode.startswith("I;16") or (image.mode == "I" and file_format in ("PPM", "PNG")):
-        full = 65535.0
-    else:  # 32-bit pixels declare no range: take the smallest usual one, allowing some overshoot
-        usual = (1, 255, 65535) if image.mode == "F" else (255, 65535)
-        full = next((top for top in usual if high <= 2 * top), high)
-    return Image.fromarray(np.rint(values.clip(0, full) * (255 / full)).astype(np.uint8))
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    try:
+        name = dict(enumerate(_TURNS.split(), start=2)).get(image.getexif().get(ORIENTATION, 1))
+    except Exception:  # faulty metadata is no reason to lose sound pixels
+        return None
+    return Image.Transpose[name] if name else None
 
 
 def _formats() -> list[str]:
@@ -78,11 +92,13 @@ def _pillow_set(tolerant: bool) -> Iterator[None]:
     """Set Pillow's global switches for a while: DomainBed, for one, changes them on import."""
     before = ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS
     ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS = tolerant, None
+    chunk, PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_CHUNK, 2**26  # a colour profile
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
         ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS = before
+        PngImagePlugin.MAX_TEXT_CHUNK = chunk
 
 
 def looks_like_image(path: Path) -> bool:
@@ -95,31 +111,57 @@ def looks_like_image(path: Path) -> bool:
         return False
 
 
-def _decode(path: Path, side: int, as_seen: bool, truncated: bool = False) -> Decoded:
+def _decode(path: Path, side: int, as_seen: bool, pixel_range: PixelRange) -> Decoded:
     try:
         if not path.is_file():
             return Decoded(fault="not a file, or a broken link")
-        content = path.read_bytes()
+        decoded = decode_content(path.read_bytes(), side, as_seen, pixel_range)
+    except OSError as error:
+        return Decoded(fault=error.strerror or str(error))
+    if decoded.fault and path.suffix.lower() in (".heic", ".heif") and "HEIF" not in _FORMATS:
+        return Decoded(fault="HEIC needs `pip install pillow-heif`")
+    return decoded
+
+
+def decode_content(content: bytes, side: int, as_seen: bool, pixel_range: PixelRange) -> Decoded:
+    digest = hashlib.sha256(content).digest()
+    try:
+        is_tiff = as_seen and content.startswith(_TIFF_STARTS)
+        if is_tiff and (deep := deep_tiff(content, pixel_range, MAX_PIXELS)):
+            return replace(decode_image(deep[0], side, True, None), digest=digest, depth=deep[1])
         with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
-            width, height = image.size
-            if width * height > MAX_PIXELS:
-                return Decoded(fault=f"{width}×{height} is over the limit of {MAX_PIXELS:,} pixels")
+            check_size(*(size := image.size), MAX_PIXELS)
+            # Of 16-bit colour, Pillow keeps the upper byte only.
+            cut = (
+                as_seen
+                and image.mode[0] not in "IF"
+                and ";16" in str(image.tile[:1])
+                and image.format in ("PNG", "TIFF")
+            )
+            if cut and pixel_range:
+                return Decoded(
+                    fault="pixel_range needs 16-bit colour as a TIFF that tifffile reads"
+                )
             if as_seen:
                 image.draft(None, (2 * side, 2 * side))  # a large JPEG decodes at a fraction
-            pixels = to_square(image, side, as_seen)
-            if as_seen and image.getexif().get(0x0112, 1) in (5, 6, 7, 8):
-                width, height = height, width
-        return Decoded(pixels, (width, height), hashlib.sha256(content).digest(), truncated)
+            decoded = decode_image(image, side, as_seen, pixel_range)
+            if cut:
+                peak = 257 * int(np.asarray(image.convert("RGB")).max())
+                decoded = replace(decoded, depth=Depth("16-bit", 0, peak, 65535))
+            size = size if decoded.size == image.size else size[::-1]
+        return replace(decoded, size=size, digest=digest)
     except UnidentifiedImageError:
-        if path.suffix.lower() in (".heic", ".heif") and "HEIF" not in _FORMATS:
-            return Decoded(fault="HEIC needs `pip install pillow-heif`")
         return Decoded(fault="not an image in a known format" if content else "empty file")
     except Exception as error:  # a decoder may raise anything on a damaged file
         return Decoded(fault=getattr(error, "strerror", None) or str(error) or repr(error))
 
 
 def decode_files(
-    paths: Sequence[str | os.PathLike[str]], side: int, as_seen: bool, base: Path = Path()
+    paths: Sequence[str | os.PathLike[str]],
+    side: int,
+    as_seen: bool,
+    base: Path = Path(),
+    pixel_range: PixelRange = None,
 ) -> Iterator[Decoded]:
     """Decode files on all cores, in order, holding only a few at a time.
 
@@ -130,7 +172,7 @@ def decode_files(
     chunk = max(min(_CHUNK_BYTES // (3 * side * side), 256), workers)
 
     def decode_all(files: list[Path]) -> list[Decoded]:
-        return [_decode(file, side, as_seen) for file in files]
+        return [_decode(file, side, as_seen, pixel_range) for file in files]
 
     with ThreadPoolExecutor(workers) as pool:
         for start in range(0, len(paths), chunk):
@@ -142,7 +184,7 @@ def decode_files(
             for file, result in zip(files, results, strict=True):
                 if "truncated" in result.fault.lower():
                     with _pillow_set(tolerant=True):
-                        result = _decode(file, side, as_seen, truncated=True)
+                        result = replace(_decode(file, side, as_seen, pixel_range), truncated=True)
                 yield result
 
 
@@ -158,6 +200,7 @@ class FilePixels:
     side: int
     as_seen: bool
     digests: Sequence[bytes] | None = None
+    pixel_range: PixelRange = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -166,7 +209,7 @@ class FilePixels:
     def __getitem__(self, indices: Any) -> NDArray[np.uint8]:
         paths = [self.paths[index] for index in indices]
         images = []
-        decoded = decode_files(paths, self.side, self.as_seen, self.base)
+        decoded = decode_files(paths, self.side, self.as_seen, self.base, self.pixel_range)
         for index, path, image in zip(indices, paths, decoded, strict=True):
             if image.pixels is None:
                 raise OSError(f"{self.base / path} can no longer be read: {image.fault}")

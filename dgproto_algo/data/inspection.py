@@ -6,7 +6,7 @@ from collections import defaultdict
 import numpy as np
 
 from dgproto_algo.data.dataset import DomainData
-from dgproto_algo.data.splits import Splits
+from dgproto_algo.data.splits import Splits, real_noise_rate
 from dgproto_algo.errors import some
 from dgproto_algo.text import aligned
 
@@ -26,6 +26,17 @@ def count_table(data: DomainData) -> str:
     return aligned(
         [["class", *(f"{i}: {name}" for i, name in enumerate(data.domains)), "all"], *body]
     )
+
+
+def split_counts(data: DomainData, splits: Splits) -> str:
+    counts = [
+        f"{sum(len(splits.parts[key]) for key in splits.of_sources(part)):,} {name}"
+        for part, name in _PART_NAMES.items()
+    ]
+    text = f"With no domain held out: {', '.join(counts)}"
+    if data.true_labels is not None:
+        text += f"\nWrong training labels, by true_label: {real_noise_rate(splits, data):.1%}"
+    return text
 
 
 def identical_images(data: DomainData) -> list[list[int]]:

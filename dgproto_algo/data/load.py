@@ -1,7 +1,11 @@
-"""Load any dataset by name."""
+"""Load any dataset: make its table of images, decode them, and check the result."""
 
-from collections.abc import Sequence
+import dataclasses
+import hashlib
+import itertools
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -9,26 +13,45 @@ from dgproto_algo.catalog import DATASETS, differences_from_official
 from dgproto_algo.caveats import caveat, incomplete, skipped
 from dgproto_algo.data.cache import Survey, cached_pixels, uncached_pixels
 from dgproto_algo.data.dataset import DomainData, Pixels
-from dgproto_algo.data.sources.layout import Layout, read_layout
-from dgproto_algo.data.sources.objects import from_datasets
-from dgproto_algo.errors import UserError, some
+from dgproto_algo.data.depth import Depth, PixelRange, check_ranges
+from dgproto_algo.data.sources.layout import read_layout
+from dgproto_algo.data.table import ImageTable
+from dgproto_algo.errors import UserError, some, warn
 from dgproto_algo.registry import dataset_info
+from dgproto_algo.runs.source import SourceFlags
 
 _MOST_LISTED = 100
+_NO_FLAGS = SourceFlags()
 
 
 def reads_as_seen(dataset: str) -> bool:
-    """Users' folders are read as a viewer shows them; benchmarks as DomainBed reads them."""
+    """Users' images are read as a viewer shows them; benchmarks as DomainBed reads them."""
     info = DATASETS.get(dataset)
-    return dataset == "Folders" or bool(info and info.load and not info.generated)
+    return info is not None and not info.generated and (not info.domains or info.load is not None)
 
 
-def domain_names(dataset: str, data_dir: str | None) -> Sequence[str]:
-    """Return the domains, without reading any image."""
+def read_table(dataset: str, data_dir: str | None, flags: SourceFlags = _NO_FLAGS) -> ImageTable:
+    if flags.manifest:
+        from dgproto_algo.data.sources.manifests import read_manifests  # pandas takes a while
+
+        return read_manifests(dataset, data_dir, flags)
+    if dataset_info(dataset).folder is None:
+        raise UserError(f"{dataset} needs --manifest, or data given in Python")
+    if columns := [name for name in flags.source_flags() if name.endswith("_column")]:
+        raise UserError(f"--{columns[0]} needs --manifest")
+    return read_layout(dataset, data_dir, flags.given_splits)
+
+
+def domain_names(
+    dataset: str, data_dir: str | None, flags: SourceFlags = _NO_FLAGS
+) -> Sequence[str]:
+    """Return the domains, without reading any image if that can be avoided."""
     info = dataset_info(dataset)
     if info.domains:
         return info.domains
-    return [*map(str, info.load(data_dir))] if info.load else read_layout(dataset, data_dir).domains
+    if info.load:
+        return load_dataset(dataset, data_dir, 16, 0, None, True, True, flags).domains
+    return read_table(dataset, data_dir, flags).domains
 
 
 def load_dataset(
@@ -39,59 +62,108 @@ def load_dataset(
     cache: Path | None,
     skip_unreadable: bool = False,
     quiet: bool = False,
+    flags: SourceFlags = _NO_FLAGS,
+    pixel_range: PixelRange = None,
+    objects: Any = None,
 ) -> DomainData:
     """Return the dataset. With ``cache`` None, its files are decoded whenever they are needed.
 
-    ``quiet`` is for a caller that itself reports ``skipped`` and ``differences``.
+    ``quiet`` is for a caller that itself reports ``skipped``, ``differences`` and copies.
+    ``objects`` is data that the program holds, which takes the place of any files.
     """
-    info = dataset_info(dataset)
+    info, as_seen = dataset_info(dataset), reads_as_seen(dataset)
     if info.load and info.generated:
         return info.load(data_dir, trial_seed)
-    if info.load:
-        return from_datasets(info.load(data_dir), image_size, photographs=not info.small)
-    layout = read_layout(dataset, data_dir)
-    if cache is None:
-        pixels, survey = uncached_pixels(layout, image_size, reads_as_seen(dataset))
+    objects, in_memory = info.load(data_dir) if info.load else objects, False
+    if objects is None:
+        table = read_table(dataset, data_dir, flags)
     else:
-        pixels, survey = cached_pixels(layout, image_size, reads_as_seen(dataset), cache)
+        from dgproto_algo.data.sources.objects import has_paths, read_objects, table_of_paths
+
+        if in_memory := not has_paths(objects, flags):
+            table, pixels, survey = read_objects(objects, dataset, flags, image_size, pixel_range)
+        else:
+            table = table_of_paths(objects, dataset, data_dir, flags)
+    if not in_memory and cache is None:
+        pixels, survey = uncached_pixels(table, image_size, as_seen, pixel_range)
+    elif not in_memory and cache is not None:
+        pixels, survey = cached_pixels(table, image_size, as_seen, cache, pixel_range)
+    _report_files(table, survey, skip_unreadable, quiet)
+    if pixel_range and not survey.deep:
+        warn("pixel_range has no effect: it is for your own images of over 8 bits")
+    pixel_range = pixel_range or check_ranges((p, Depth(*d)) for p, d in survey.deep.items())
+    data = _assemble(dataset, table, pixels, survey, pixel_range)
+    if in_memory:
+        data = dataclasses.replace(data, paths=None)
+    if info.small:
+        data = dataclasses.replace(data, paths=None, original_sizes=None)
+    if 0 in data.sizes:
+        raise UserError(
+            f"domain {data.domains[data.sizes.index(0)]} has no readable image:"
+            f"{list_faults(survey.unreadable)}"
+        )
+    if not quiet:
+        _refuse_copies(data, survey)
+        if data.differences:
+            caveat(incomplete(dataset, data.differences))
+    return data
+
+
+def list_faults(faults: Mapping[str, str]) -> str:
+    lines = [f"\n  {path}: {fault}" for path, fault in faults.items()]
+    more = f"\n  and {len(lines) - _MOST_LISTED} more" if len(lines) > _MOST_LISTED else ""
+    return "".join(lines[:_MOST_LISTED]) + more
+
+
+def _report_files(table: ImageTable, survey: Survey, skip_unreadable: bool, quiet: bool) -> None:
     if survey.unreadable and not skip_unreadable:
         raise UserError(
-            f"cannot read {len(survey.unreadable)} of the images in {layout.base}; mend or remove "
+            f"cannot read {len(survey.unreadable)} of the images in {table.base}; mend or remove "
             f"them, or pass --skip_unreadable:{list_faults(survey.unreadable)}"
         )
     if survey.unreadable and not quiet:
         caveat(skipped(len(survey.unreadable)), f":{list_faults(survey.unreadable)}")
     if survey.truncated:
         caveat("reading what there is of truncated files", f": {some(survey.truncated)}")
-    data = _assemble(dataset, layout, pixels, survey)
-    if 0 in data.sizes:
-        raise UserError(
-            f"domain {data.domains[data.sizes.index(0)]} has no readable image:"
-            f"{list_faults(survey.unreadable)}"
-        )
-    if data.differences and not quiet:
-        caveat(incomplete(dataset, data.differences))
-    return data
 
 
-def list_faults(faults: dict[str, str]) -> str:
-    lines = [f"\n  {path}: {fault}" for path, fault in faults.items()]
-    more = f"\n  and {len(lines) - _MOST_LISTED} more" if len(lines) > _MOST_LISTED else ""
-    return "".join(lines[:_MOST_LISTED]) + more
+def _refuse_copies(data: DomainData, survey: Survey) -> None:
+    """Holding out a copy of another domain would test on the training images."""
+    digests = survey.each_digest()
+    spans = zip(data.domains, data.starts, data.sizes, strict=True)
+    files = {name: set(digests[start : start + size]) for name, start, size in spans}
+    for first, second in itertools.combinations(files, 2):
+        shared = len(files[first] & files[second])
+        if shared > max(min(len(files[first]), len(files[second])) / 2, 1):
+            raise UserError(
+                f"{first} and {second} are taken as domains, but {shared:,} of their images are "
+                "the same; remove the copy, or point --data_dir at one of them"
+            )
 
 
-def _assemble(dataset: str, layout: Layout, pixels: Pixels, survey: Survey) -> DomainData:
-    kept = np.array([path not in survey.unreadable for path in layout.paths])
-    sizes = np.bincount(np.array(layout.envs)[kept], minlength=len(layout.domains)).tolist()
+def _assemble(
+    dataset: str, table: ImageTable, pixels: Pixels, survey: Survey, pixel_range: PixelRange
+) -> DomainData:
+    kept = np.array([path not in survey.unreadable for path in table.paths])
+    sizes = np.bincount(np.array(table.envs)[kept], minlength=len(table.domains)).tolist()
+
+    def column(values: list[int] | None) -> Any:
+        return None if values is None else np.array(values, dtype=np.int64)[kept]
+
     return DomainData(
-        classes=layout.classes,
-        domains=layout.domains,
+        classes=table.classes,
+        domains=table.domains,
         sizes=sizes,
-        labels=np.array(layout.labels, dtype=np.int64)[kept],
+        labels=column(table.labels),
         pixels=pixels,
         fingerprint=survey.fingerprint,
-        paths=[path for path in layout.paths if path not in survey.unreadable],
+        paths=[path for path in table.paths if path not in survey.unreadable],
         original_sizes=np.array(survey.sizes, dtype=np.int32).reshape(-1, 2),
         skipped=survey.unreadable,
-        differences=differences_from_official(dataset, layout.domains, len(layout.classes), sizes),
+        differences=differences_from_official(dataset, table.domains, len(table.classes), sizes),
+        splits=column(table.splits),
+        groups=column(table.groups),
+        true_labels=column(table.true_labels),
+        content=hashlib.sha256(survey.digests.encode()).hexdigest()[:16],
+        pixel_range=pixel_range,
     )

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from dgproto_algo.caveats import caveat
+from dgproto_algo.caveats import Caveat, caveat, noise_far_from
 from dgproto_algo.data.dataset import DomainData, Indices
+from dgproto_algo.data.given import given_parts
 from dgproto_algo.errors import UserError
 from dgproto_algo.hparams import seed_hash
 from noise_protocols import corrupt_labels
@@ -42,7 +43,7 @@ class Splits:
 
     Attributes:
         parts: image numbers by ``(domain, part)``. Empty parts are left out.
-        labels: every image's label as the run sees it, noise included.
+        labels: every image's label as the run sees it: with noise, and in tests the true one.
         labels_as_source: the labels with every ``in`` part corrupted, a held-out domain's too.
             Leave-one-out selection validates on these. None unless validation is noisy.
     """
@@ -74,7 +75,7 @@ def make_splits(
     uda_fraction: float = 0,
 ) -> Splits:
     parts, labels = {}, data.labels.copy()
-    as_source = data.labels.copy() if hparams["noisy_val"] else None
+    as_source = data.labels.copy() if hparams["noisy_val"] or data.true_labels is not None else None
     noisy_parts = ("in", "val") if hparams["noisy_val"] else ("in",)
     protocol = len(data.classes), hparams["noise_type"], hparams["noise_rate"]
     check_matrix_fits(matrix := hparams.get("noise_matrix"), len(data.classes))
@@ -85,16 +86,27 @@ def make_splits(
         except ValueError as error:  # of a plugin's noise
             raise UserError(str(error)) from error
 
-    for env, (start, size) in enumerate(zip(data.starts, data.sizes, strict=True)):
+    def usual_parts(env: int, held: bool) -> dict[str, Indices]:
+        fractions = holdout_fraction, uda_fraction
+        pieces = split_domain(data.sizes[env], seed_hash(trial_seed, env), held, *fractions)
+        return {part: local + data.starts[env] for part, local in pieces.items()}
+
+    is_usual = data.splits is None and data.groups is None
+    if is_usual:
+        domains = [usual_parts(env, env in held_out) for env in range(len(data.domains))]
+    else:
+        domains = given_parts(data, held_out, trial_seed, holdout_fraction, uda_fraction)
+    for env, pieces in enumerate(domains):
         seed = seed_hash(trial_seed, env)
-        pieces = split_domain(size, seed, env in held_out, holdout_fraction, uda_fraction)
-        for part, local in pieces.items():
-            if len(local):
-                parts[env, part] = indices = local + start
-                if env not in held_out and part in noisy_parts:
+        for part, indices in pieces.items():
+            if len(indices):
+                parts[env, part] = indices
+                if env in held_out or part == "id":
+                    labels[indices] = data.truth[indices]
+                elif part in noisy_parts:
                     labels[indices] = corrupted(indices, noise_seed(seed, part))
         if as_source is not None:
-            indices = split_domain(size, seed, False, holdout_fraction)["in"] + start
+            indices = (usual_parts(env, False) if is_usual else pieces)["in"]
             as_source[indices] = corrupted(indices, noise_seed(seed, "in"))
     sources = [env for env in range(len(data.domains)) if env not in held_out]
     return Splits(sources, sorted(held_out), parts, labels, as_source)
@@ -102,10 +114,21 @@ def make_splits(
 
 def check_splits(splits: Splits, data: DomainData) -> None:
     """Refuse splits that leave nothing to select on, and name the domains too small to count."""
+    if untrained := [
+        data.domains[env] for env in splits.sources if (env, "in") not in splits.parts
+    ]:
+        raise UserError(f"{untrained[0]} has no training image; hold it out with --test_envs")
     if not splits.of_sources("val"):
         raise UserError(
             "no source domain has a validation image; add images or raise --holdout_fraction"
         )
+    if data.true_labels is not None:
+        tests = [splits.parts[key] for key in splits.of_sources("id") + splits.of_held_out("in")]
+        if unknown := sum(int((data.true_labels[images] < 0).sum()) for images in tests):
+            caveat(
+                "some test images have no true_label, and are scored by their label",
+                f" ({unknown})",
+            )
     for env in splits.sources:
         for part, use in (("val", "validation"), ("id", "ID accuracy")):
             if (env, part) not in splits.parts:
@@ -118,14 +141,33 @@ def training_images(splits: Splits) -> Indices:
 
 
 def real_noise_rate(splits: Splits, data: DomainData) -> float:
-    """Return the share of training labels that the noise changed."""
-    images = training_images(splits)
-    return float((splits.labels[images] != data.labels[images]).mean())
+    """Return the share of wrong training labels, among those whose true label is known."""
+    images = verifiable(training_images(splits), data)
+    return float((splits.labels[images] != data.truth[images]).mean()) if len(images) else 0.0
+
+
+def verifiable(images: Indices, data: DomainData) -> Indices:
+    return images if data.true_labels is None else images[data.true_labels[images] >= 0]
+
+
+def injected(splits: Splits, data: DomainData) -> Indices:
+    """Return the images whose labels the noise changed."""
+    parts = [splits.parts[key] for key in splits.of_sources("in") + splits.of_sources("val")]
+    images = np.sort(np.concatenate(parts))
+    return images[splits.labels[images] != data.labels[images]]
+
+
+def check_noise_rate(splits: Splits, data: DomainData, nominal: float) -> None:
+    real = real_noise_rate(splits, data)
+    if data.true_labels is not None and real:
+        caveat(Caveat("by true_label, the share of wrong training labels is", share=real))
+    elif far := noise_far_from(nominal, real):
+        caveat(far)
 
 
 def changed_labels(splits: Splits, data: DomainData) -> list[Sequence[object]]:
     """Return a row of ``noise.csv`` for each label that the noise changed."""
-    changed = np.flatnonzero(splits.labels != data.labels).tolist()
+    changed = injected(splits, data).tolist()
     return [
         (*data.locate(image), data.classes[data.labels[image]], data.classes[splits.labels[image]])
         for image in changed

@@ -10,6 +10,7 @@ from dgproto_algo.hparams.spec import (
     FLAG,
     FRACTION,
     NON_NEGATIVE,
+    NUMBER,
     POSITIVE,
     TEXT,
     Hparam,
@@ -38,6 +39,14 @@ def _noise_type(name: Any) -> str:
     return one_of(*REGISTERED).clean(name)
 
 
+def _range(value: Any) -> list[float]:
+    black, white = (float(NUMBER.clean(end)) for end in value)
+    if black >= white:
+        raise ValueError
+    return [black, white]
+
+
+_RANGE = Rule("two rising numbers in a list", _range)
 _NOISE_TYPE = Rule(
     'one of "none", "symm_inc", "symm_exc", "pair", "matrix" or a plugin\'s', _noise_type
 )
@@ -69,6 +78,11 @@ _TRAINING = _scoped(
            "Keep the backbone's batch-norm statistics. Their scales and shifts still train."),
     Hparam("nonlinear_classifier", False, FLAG, "A three-layer classifier, not a linear one."),
 )
+_TRAINING.append(
+    Hparam("select_by", "accuracy", one_of("accuracy", "balanced"),
+           "The validation figure that selects a checkpoint: accuracy, or the mean over classes.",
+           scope=Scope.RUNNER)
+)
 
 _BACKBONE = [
     Hparam("backbone", PAPER_BACKBONE, TEXT,
@@ -80,8 +94,13 @@ _BACKBONE = [
     Hparam("weights", None, optional(TEXT),
            "A local `.safetensors` or `.pth` file of backbone weights, used instead of a "
            "download."),
+    Hparam("weights_part", None, optional(TEXT),
+           "Which network to take from a checkpoint that has several, such as `student`."),
     Hparam("image_size", 224, integer(16, 2048), "The side to which images are resized.",
            variants=(Variant(SMALL_IMAGES, 28),), scope=Scope.RUNNER),
+    Hparam("pixel_range", None, optional(_RANGE),
+           "The values of black and white in your images of over 8 bits, such as `[0, 4095]`.",
+           scope=Scope.RUNNER),
     Hparam("freeze_until", None, optional(TEXT),
            "Freeze the backbone up to and including this stage: `stem`, a CNN's `layer1` and so "
            "on, a ViT's `block1` and so on, or `all`."),

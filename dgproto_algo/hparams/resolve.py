@@ -130,6 +130,8 @@ def apply_overrides(
     hparams["backbone"] = backbone_name(hparams, explicit="backbone" in overrides)
     if hparams["noise_rate"] == 0:
         hparams |= {"noise_type": "none", "noise_matrix": None, "noisy_val": False}
+    if hparams["weights_part"] and not hparams["weights"]:
+        raise UserError("weights_part needs weights")
     if hparams["weights"] and not hparams["pretrained"]:
         raise UserError("weights names a file but pretrained is false; drop one of the two")
     owners = [registry.find_algorithm(algorithm)] if registry.has_algorithm(algorithm) else []

@@ -17,6 +17,7 @@ from dgproto_algo.inference.trained import TrainedModel
 from dgproto_algo.registry import has_algorithm
 from dgproto_algo.runs.files import Record, RunFolder, read_json
 from dgproto_algo.runs.provenance import needing_plugins
+from dgproto_algo.runs.summary import default_selection
 from dgproto_algo.training.tensorfiles import load_model_pkl, load_tensors
 
 
@@ -33,7 +34,7 @@ def load_model(path: str | os.PathLike[str], selection: str | None = None) -> Tr
         raise UserError(f"pass the run's folder, {folder.path.parent}, and name a selection")
     summary = _summary(folder) if folder.path.is_dir() else {}
     offered = list(summary.get("selections", ["last"]))
-    selection = selection or next(s for s in ("swad", "eoa", "iid", "last") if s in offered)
+    selection = selection or default_selection(offered)
     if selection not in offered:
         raise UserError(f"{path} has no {selection} model, only {', '.join(offered)}")
     if not folder.path.is_dir():
@@ -47,7 +48,14 @@ def load_model(path: str | os.PathLike[str], selection: str | None = None) -> Tr
     shape, weights = given["shape"], load_tensors(file)[0]
     algorithm = _rebuilt(summary, shape, len(classes), summary["hparams"], weights)
     as_seen = given.get("as_seen", reads_as_seen(args["dataset"]))
-    return TrainedModel(algorithm, classes, selection, (given["mean"], given["std"]), as_seen)
+    return TrainedModel(
+        algorithm,
+        classes,
+        selection,
+        (given["mean"], given["std"]),
+        as_seen,
+        given.get("pixel_range"),
+    )
 
 
 def _summary(folder: RunFolder) -> dict[str, Any]:
@@ -82,7 +90,9 @@ def _from_model_pkl(file: Path) -> TrainedModel:
         normalisation = given["mean"], given["std"]
     classes = saved.get("classes") or _class_names(args, count)
     as_seen = given.get("as_seen", reads_as_seen(args["dataset"]))
-    return TrainedModel(algorithm, classes, "last", normalisation, as_seen)
+    return TrainedModel(
+        algorithm, classes, "last", normalisation, as_seen, given.get("pixel_range")
+    )
 
 
 def _class_names(args: dict[str, Any], count: int) -> list[str]:

@@ -30,7 +30,7 @@ def held_out_features(
     with model.algorithm.classifier.register_forward_pre_hook(lambda _, x: features.append(x[0])):
         for batch in batches:
             model(images[indices[batch]])
-    return torch.cat(features).cpu().numpy(), data.labels[indices[np.concatenate(batches)]]
+    return torch.cat(features).cpu().numpy(), data.truth[indices[np.concatenate(batches)]]
 
 
 @torch.no_grad()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from dgproto_algo.algorithm import Algorithm
 from dgproto_algo.data.decode import decode_files, to_square
+from dgproto_algo.data.depth import PixelRange
 from dgproto_algo.data.feed import normalise
 from dgproto_algo.errors import UserError, warn
 from dgproto_algo.training.evaluation import batch_plan
@@ -34,12 +35,13 @@ class TrainedModel(nn.Module):
         selection: str,
         normalisation: tuple[Sequence[float], Sequence[float]],
         as_seen: bool,
+        pixel_range: PixelRange = None,
     ) -> None:
         super().__init__()
         self.algorithm, self.classes, self.selection = algorithm, list(classes), selection
         self.input_shape, self.batch_dependent = algorithm.input_shape, algorithm.batch_dependent
         self.mean, self.std = map(tuple, normalisation)
-        self.as_seen = as_seen
+        self.as_seen, self.pixel_range = as_seen, pixel_range
         self.eval()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -48,7 +50,8 @@ class TrainedModel(nn.Module):
     def preprocess(self, image: Source) -> Tensor:
         """Turn a file or a PIL image into ``[C, S, S]``, as the run did for evaluation."""
         if isinstance(image, Image.Image):
-            return self.from_pixels(to_square(image, self.input_shape[-1], self.as_seen)[None])[0]
+            pixels = to_square(image, self.input_shape[-1], self.as_seen, self.pixel_range)
+            return self.from_pixels(pixels[None])[0]
         ((pixels, fault),) = self.decode([image])
         if fault:
             raise UserError(f"cannot read {image}: {fault}")
@@ -90,7 +93,9 @@ class TrainedModel(nn.Module):
 
     def decode(self, paths: Sequence[Any]) -> Iterator[tuple[Any, str]]:
         """Yield each file's RGB bytes, or None and its fault."""
-        images = decode_files(paths, self.input_shape[-1], self.as_seen)
+        images = decode_files(
+            paths, self.input_shape[-1], self.as_seen, pixel_range=self.pixel_range
+        )
         for path, image in zip(paths, images, strict=True):
             if image.truncated:
                 warn(f"reading what there is of the truncated file {path}")

@@ -113,7 +113,12 @@ def _check_names(args: argparse.Namespace) -> None:
     if args.algorithm not in vars(algorithms):
         raise unknown("algorithm", args.algorithm, [*ALGORITHMS, *algorithms.ALGORITHMS])
     info = DATASETS.get(args.dataset)
-    if args.dataset == "Folders" or (info and info.load and not info.generated):
+    if (
+        info
+        and not info.generated
+        and (info.load or not info.domains)
+        and args.dataset not in vars(datasets)
+    ):
         raise UserError(
             f"DomainBed's loop has no {args.dataset}; run `dgproto train` with the same flags"
         )

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, pstdev, stdev
 
@@ -18,7 +18,14 @@ SPREADS = {
     "sem": "standard error (sample standard deviation / sqrt(n))",
     "std": "sample standard deviation",
 }
-METRICS = ("ood", "id", "val")
+_KINDS = {"balanced": "balanced accuracy", "worst": "worst-domain accuracy", "by_class": "accuracy"}
+METRICS = (
+    "ood",
+    "id",
+    "val",
+    *(f"{part}_{kind}" for kind in _KINDS for part in ("ood", "id")),
+    "val_balanced",
+)
 TEST_METRICS = METRICS[:2]
 CONFIDENCE = 0.95
 
@@ -79,6 +86,11 @@ class Row:
         return {**self.by_domain, None: self.average}  # type: ignore[dict-item]
 
 
+def metric_title(metric: str) -> str:
+    part, _, kind = metric.partition("_")
+    return f"{part.upper()} {_KINDS.get(kind, 'accuracy')}"
+
+
 def paired(cell: Cell, base: Cell) -> Difference | None:
     gaps = [
         value - base.trials[trial] for trial, value in cell.trials.items() if trial in base.trials
@@ -92,11 +104,11 @@ def paired(cell: Cell, base: Cell) -> Difference | None:
     return Difference(mean, mean - half, mean + half, n)
 
 
-def average_of(cells: list[Cell]) -> Cell:
+def average_of(cells: list[Cell], combine: Callable[[Iterable[float]], float] = fmean) -> Cell:
     """Average within each trial that all of the cells have."""
     whole = [trial for trial in cells[0].trials if all(trial in cell.trials for cell in cells)]
     return Cell(
-        {trial: fmean(cell.trials[trial] for cell in cells) for trial in whole},
+        {trial: combine(cell.trials[trial] for cell in cells) for trial in whole},
         {trial: [run for cell in cells for run in cell.runs[trial]] for trial in whole},
         [what for cell in cells for what in cell.missing],
     )
@@ -112,8 +124,8 @@ def build_rows(picks: Picks, metrics: Sequence[str] = TEST_METRICS) -> list[Row]
         (setting, name, metric): _row(setting, name, metric, chosen, slots[_experiment(setting)])
         for (setting, name), chosen in picks.items()
         for metric in metrics
-        if any(getattr(pick, metric) is not None for pick in chosen.values())
-        and (name, metric) != ("oracle", "val")  # which is on the held-out domain
+        if any(_has(pick, metric) for pick in chosen.values())
+        and (name, metric[:3]) != ("oracle", "val")  # which is on the held-out domain
     }
     # ERM's revision has nothing to do with another algorithm's. The latest is the control.
     controls = {
@@ -129,6 +141,12 @@ def build_rows(picks: Picks, metrics: Sequence[str] = TEST_METRICS) -> list[Row]
         averaging = tuple(pair for pair in setting.method if pair[0] in AVERAGING)
         uncleaned = replace(_without_revision(setting, "judge"), method=averaging)
         plain = rows.get((uncleaned, name, metric))
+        if metric.endswith("by_class"):  # a class that only some rows have is not compared
+            others = (
+                other if other and other.by_domain.keys() == row.by_domain.keys() else None
+                for other in (plain, erm, clean)
+            )
+            plain, erm, clean = others
         for domain, cell in row.cells().items():
             if plain and plain is not row:
                 cell.versus_plain = paired(cell, plain.cells()[domain])
@@ -137,6 +155,10 @@ def build_rows(picks: Picks, metrics: Sequence[str] = TEST_METRICS) -> list[Row]
             if clean and clean is not row:
                 cell.drop = paired(cell, clean.cells()[domain])
     return sorted(rows.values(), key=_order)
+
+
+def _has(pick: Pick, metric: str) -> bool:
+    return pick.figure(metric) is not None or any(k.startswith(f"{metric}/") for k in pick.more)
 
 
 def _experiment(setting: Setting) -> object:
@@ -172,17 +194,33 @@ def _row(
     trials, columns = sorted({trial for trial, _ in slots}), sorted({held for _, held in slots})
     if len(columns[0]) == 1:
         columns = [(env,) for env in range(len(setting.domains))]
-    by_domain = {}
+    by_domain, chosen = {}, {slot: pick for slot, pick in chosen.items() if _has(pick, metric)}
     for held_out in columns:
         name = "+".join(setting.domains[env] for env in held_out) or "none"
         found = {trial: chosen[trial, held_out] for trial in trials if (trial, held_out) in chosen}
         by_domain[name] = Cell(
-            {trial: 100 * getattr(pick, metric) for trial, pick in found.items()},
+            {trial: 100 * (pick.figure(metric) or 0) for trial, pick in found.items()},
             {trial: [run.path for run in pick.runs] for trial, pick in found.items()},
             [f"{name} trial {trial}" for trial in trials if trial not in found],
         )
-    average = average_of(list(by_domain.values()))
+    average = average_of(list(by_domain.values()), min if metric == "ood_worst" else fmean)
+    if metric.endswith("by_class"):
+        by_domain = _by_class(metric, chosen, average)
+        average = replace(average_of(list(by_domain.values())), missing=average.missing)
     return Row(setting, selection, metric, by_domain, average, _caveats(setting, selection, chosen))
+
+
+def _by_class(metric: str, chosen: dict[tuple[int, HeldOut], Pick], whole: Cell) -> dict[str, Cell]:
+    """Average each class over the held-out domains that have it, in the trials of ``whole``."""
+    found: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for (trial, _), pick in chosen.items():
+        for key, value in pick.more.items():
+            if key.startswith(f"{metric}/"):
+                found[key.partition("/")[2]][trial].append(100 * value)
+    return {
+        name: Cell({t: fmean(v) for t, v in trials.items() if t in whole.trials}, whole.runs, [])
+        for name, trials in sorted(found.items())
+    }
 
 
 def _caveats(

@@ -4,13 +4,10 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import load_file
-
 from dgproto_algo.caveats import as_records
 from dgproto_algo.errors import UserError, some
 from dgproto_algo.runs.files import Record, RunFolder, read_json
+from dgproto_algo.runs.metrics import figures_of, member_folders, stored_outputs
 from dgproto_algo.runs.provenance import caveats_of, merged_revisions, revisions_of
 
 # Members with another trial seed or split would have trained on this one's test images.
@@ -21,7 +18,6 @@ _COPIED = (
     *("fingerprint", "weights_digest", "classes", "domains", "sizes", "differences"),
     *("overrides", "declared", "plugins"),
 )
-_FIGURES = {"val": "val", "id": "id", "in": "ood"}
 
 
 def ensemble_name(algorithms: Sequence[str], selection: str) -> str:
@@ -52,12 +48,15 @@ def score_ensemble(
 
 def members_retrained(folder: RunFolder, stored: Record) -> bool:
     """Say whether an ensemble's members, if they are still at hand, now give another result."""
-    paths = [os.path.normpath(folder.path / member["run"]) for member in stored["members"]]
     try:
-        now = _summary(list(map(RunFolder, paths)), folder, next(iter(stored["selections"])))
+        now = _summary(member_folders(folder, stored), folder, next(iter(stored["selections"])))
     except UserError:
         return False
-    results = [(s["selections"], s["fingerprint"], revisions_of(s)) for s in (stored, now)]
+    ((name, then),) = stored["selections"].items()  # an earlier release's has fewer figures
+    results = [
+        ({key: s["selections"][name][key] for key in then}, s["fingerprint"], revisions_of(s))
+        for s in (stored, now)
+    ]
     return _same_ensemble(stored, now) and results[0] != results[1]
 
 
@@ -84,7 +83,7 @@ def _summary(members: Sequence[RunFolder], output: RunFolder, selection: str) ->
         raise UserError("an ensemble takes at least two runs")
     summaries = [_member_summary(member, selection) for member in members]
     _check_members(members, summaries)
-    first = summaries[0]
+    first, outputs = summaries[0], stored_outputs(members, selection)
     algorithm = ensemble_name([s["args"]["algorithm"] for s in summaries], selection)
     caveats = {
         c.text: c for s in summaries for c in caveats_of(s) if c.selection in (None, selection)
@@ -99,7 +98,7 @@ def _summary(members: Sequence[RunFolder], output: RunFolder, selection: str) ->
             | {name: summary[name] for name in ("args", "hparams")}
             for member, summary in zip(members, summaries, strict=True)
         ],
-        "selections": {selection: _figures(members, selection, first["domains"])},
+        "selections": {selection: figures_of(outputs, first["domains"], first["classes"])},
     }
 
 
@@ -136,25 +135,3 @@ def _check_members(members: Sequence[RunFolder], summaries: list[Record]) -> Non
         if (identity := [*identity, training]) in seen:
             raise UserError(f"{member.path} repeats another member; give each its own --seed")
         seen.append(identity)
-
-
-def _figures(members: Sequence[RunFolder], selection: str, domains: list[str]) -> Record:
-    totals: dict[str, Any] = {}
-    for member in members:
-        try:
-            arrays = load_file(member.logits)
-        except SafetensorError as error:
-            raise UserError(f"{member.logits} is damaged: {error}") from error
-        for key, logits in arrays.items():
-            owner, _, part = key.partition("/")
-            if owner == selection:
-                totals[part] = totals.get(part, 0) + logits.astype(np.float64)
-    by_domain: dict[str, dict[str, float]] = {figure: {} for figure in _FIGURES.values()}
-    for part in sorted(totals, key=lambda part: int(part.partition("/")[0])):
-        env, _, name = part.partition("/")
-        correct = totals[part].argmax(axis=1) == arrays[f"labels/{part}"]
-        by_domain[_FIGURES[name]][domains[int(env)]] = float(correct.mean())
-    return {
-        f"{figure}_acc": float(np.mean(list(values.values()))) if values else None
-        for figure, values in by_domain.items()
-    } | {f"{figure}_by_domain": values for figure, values in by_domain.items()}

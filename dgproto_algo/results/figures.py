@@ -8,11 +8,13 @@ from dgproto_algo.caveats import as_records
 from dgproto_algo.errors import UserError
 from dgproto_algo.hparams import Hparams, parse_overrides
 from dgproto_algo.runs.files import FORMAT, Record, RunFolder, read_json
+from dgproto_algo.runs.metrics import with_all_figures
 from dgproto_algo.runs.provenance import caveats_of, revisions_of
 
 SUFFIX = ".runs.jsonl"
 
 _PLACES = ("data_dir", "output_dir", "cache_dir", "plugin")
+_LEFT_OUT = ("_by_domain", "val_by_class")
 _KEPT = (
     *("fingerprint", "weights_digest", "domains", "differences"),
     *("real_noise_rate", "cleaning", "seconds", "device", "declared", "plugins"),
@@ -25,12 +27,12 @@ def has_suffix(name: str) -> bool:
 
 def portable(folder: RunFolder) -> Record:
     """Return what tables need of a run's summary, with no path in it."""
-    summary = read_json(folder.summary)
+    summary = with_all_figures(folder, read_json(folder.summary))
     record = {"format": FORMAT, "name": folder.path.resolve().name} | _settings(summary)
     record |= {name: summary[name] for name in _KEPT if name in summary}
     record |= {"revisions": revisions_of(summary), "caveats": as_records(caveats_of(summary))}
     record["selections"] = {
-        name: {key: value for key, value in chosen.items() if not key.endswith("_by_domain")}
+        name: {key: value for key, value in chosen.items() if not key.endswith(_LEFT_OUT)}
         for name, chosen in summary["selections"].items()
     }
     if "members" in summary:
@@ -40,6 +42,8 @@ def portable(folder: RunFolder) -> Record:
 
 def _settings(run: Record) -> Record:
     args = {name: value for name, value in run["args"].items() if name not in _PLACES}
+    if "manifest" in args:
+        args["manifest"] = [Path(file).name for file in args["manifest"]]
     args["hparams"] = _without_folders(parse_overrides(args.get("hparams")))
     given = {name: _without_folders(run[name]) for name in ("hparams", "overrides") if name in run}
     return {"args": args} | given

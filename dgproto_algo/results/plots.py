@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import get_font_names
 
 from dgproto_algo.errors import some, warn
-from dgproto_algo.results.cells import CONFIDENCE, Row
+from dgproto_algo.results.cells import CONFIDENCE, Row, metric_title
 from dgproto_algo.results.selection import selection_title
 from dgproto_algo.results.setting import Noise
 from dgproto_algo.results.tables import grouped, labelled, row_notes
@@ -87,7 +87,7 @@ def noise_figure(rows: list[Row], spread: str) -> Figure | None:
                 )
             panel.set_xticks(sorted({row.setting.noise.rate for row in shown}))
             name = kind.kind + ", noisy validation" * kind.noisy_val
-            panel.set(xlabel=f"noise rate ({name})", ylabel=f"{metric.upper()} accuracy (%)")
+            panel.set(xlabel=f"noise rate ({name})", ylabel=f"{metric_title(metric)} (%)")
     figure.legend(handles.values(), handles.keys(), loc="outside right center", frameon=False)
     figure.suptitle(f"{rows[0].setting.dataset}; selection: {selection_title(rows[0].selection)}")
     _add_notes(figure, rows)
@@ -158,6 +158,29 @@ def embedding_figure(panels: Sequence[tuple[str, Any, Any]], classes: Sequence[s
         panel.set(title=title, xticks=[], yticks=[])
     if len(classes) <= 20:
         figure.legend(dots, classes, loc="outside right center", frameon=False, markerscale=1.5)
+    return figure
+
+
+@_plain
+def confusion_figure(counts: Any, classes: Sequence[str], title: str) -> Figure:
+    """Draw ``counts[true, predicted]``, each row as shares of its class."""
+    side = min(3.5 + 0.3 * len(classes), 18)
+    figure, ((panel,),) = _panels(1, 1, side + 1.2, side)
+    totals = counts.sum(axis=1, keepdims=True)
+    shares = 100 * counts / np.where(totals, totals, np.nan)
+    cells = panel.imshow(shares, cmap="Blues", vmin=0, vmax=100)
+    if len(classes) <= 100:
+        rows = [f"{name} ({total})" for name, total in zip(classes, totals[:, 0], strict=True)]
+        panel.set_xticks(
+            range(len(classes)), classes, rotation=60, ha="right", rotation_mode="anchor"
+        )
+        panel.set_yticks(range(len(classes)), rows)
+    for row, column in np.argwhere(counts) if len(classes) <= 35 else ():
+        share = shares[row, column]
+        colour, text = "white" if share > 55 else "black", f"{share:.0f}" if share >= 1 else "<1"
+        panel.text(column, row, text, ha="center", va="center", color=colour, fontsize="small")
+    panel.set(title=title, xlabel="predicted class", ylabel="true class (images)")
+    figure.colorbar(cells, ax=panel, shrink=0.7, label="% of the true class")
     return figure
 
 

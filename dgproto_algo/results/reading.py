@@ -19,6 +19,7 @@ from dgproto_algo.results import figures
 from dgproto_algo.results.setting import Pairs, Setting, as_pairs, setting_of
 from dgproto_algo.runs.declared import declared_then
 from dgproto_algo.runs.files import Record, RunFolder, check_format, read_json, read_lines
+from dgproto_algo.runs.metrics import with_all_figures
 from dgproto_algo.runs.provenance import caveats_of
 
 OPTIMISER_KEYS = ("lr", "batch_size", "weight_decay")
@@ -38,6 +39,7 @@ class FinishedRun:
         every_step: whether the records cover every checkpoint.
         selections: the summary's, for our runs.
         noisy_in_acc: like ``in_acc``, for a held-out pair scored against noisy labels.
+        metrics: each selection's further figures, such as ``id_worst`` or ``id_by_class/cat``.
         defaults: those of its day, for the keys that it did not change.
         plugins: a digest of each plugin's code.
     """
@@ -58,6 +60,7 @@ class FinishedRun:
     seed: int | None = None
     caveats: list[Caveat] = field(default_factory=list)
     noisy_in_acc: NDArray[np.float64] | None = None
+    metrics: dict[str, dict[str, float]] = field(default_factory=dict)
     defaults: Pairs = ()
     plugins: dict[str, str] = field(default_factory=dict)
 
@@ -74,14 +77,16 @@ class Found:
     unfinished: list[str] = field(default_factory=list)
     damaged: list[str] = field(default_factory=list)
     copies: list[str] = field(default_factory=list)
+    from_logits: bool = False
 
 
-def find_runs(input_dirs: Iterable[str | os.PathLike[str]]) -> Found:
+def find_runs(input_dirs: Iterable[str | os.PathLike[str]], from_logits: bool = False) -> Found:
     """Read every run, and every file of saved figures, at any depth.
 
-    What cannot be used is named in a warning.
+    What cannot be used is named in a warning. With ``from_logits``, an earlier release's runs get
+    the figures that their summaries lack.
     """
-    found = Found()
+    found = Found(from_logits=from_logits)
     seen: set[str] = set()
     saved: list[Path] = []
     for input_dir in input_dirs:
@@ -172,7 +177,9 @@ def _read_into(found: Found, folder: RunFolder) -> None:
         return
     ours = folder.summary.exists() or folder.settings.exists()
     try:
-        found.runs.append(_read_ours(folder) if ours else _read_domainbeds(folder))
+        found.runs.append(
+            _read_ours(folder, found.from_logits) if ours else _read_domainbeds(folder)
+        )
         return
     except UserError as error:
         problem = str(error)
@@ -182,8 +189,9 @@ def _read_into(found: Found, folder: RunFolder) -> None:
     warn(f"skipping a run: {problem}")
 
 
-def _read_ours(folder: RunFolder) -> FinishedRun:
+def _read_ours(folder: RunFolder, from_logits: bool) -> FinishedRun:
     summary = read_json(folder.summary)
+    summary = with_all_figures(folder, summary) if from_logits else summary
     records: list[Record] = []
     if "members" not in summary:
         try:
@@ -210,11 +218,18 @@ def _ours(folder: RunFolder, summary: Record, records: list[Record]) -> Finished
     run.every_step = summary["args"].get("eval_all", False)
     for name, chosen in summary["selections"].items():
         ood = chosen["ood_acc"]
-        if not all(0 <= x <= 1 for x in (chosen["val_acc"], chosen["id_acc"], ood or 0)):
+        if not all(0 <= x <= 1 for x in (chosen["val_acc"], chosen["id_acc"] or 0, ood or 0)):
             raise UserError(f"{folder.summary} has an accuracy outside [0, 1] for {name}")
         run.selections[name] = {
             k: chosen.get(k) for k in ("val_acc", "id_acc", "ood_acc", "converged")
         }
+        run.metrics[name] = {
+            key.removesuffix("_acc"): value
+            for key, value in chosen.items()
+            if key.endswith(("_balanced_acc", "_worst_acc")) and value is not None
+        }
+        for key in ("id_by_class", "ood_by_class"):
+            run.metrics[name] |= {f"{key}/{c}": value for c, value in chosen.get(key, {}).items()}
     run.differences = tuple(summary.get("differences", ()))
     run.caveats = caveats_of(summary)
     return run

@@ -55,10 +55,14 @@ class Report:
     ) -> "Report":
         if style.spread not in SPREADS:
             raise unknown("spread", style.spread, SPREADS)
+        metrics = [full for name in metrics for full in _metrics_named(name)]
         for name in metrics:
             if name not in METRICS:
                 raise unknown("metric", name, METRICS)
-        found, where = find_runs(input_dirs), ", ".join(map(str, input_dirs))
+        found, where = (
+            find_runs(input_dirs, any("_" in name for name in metrics)),
+            ", ".join(map(str, input_dirs)),
+        )
         if not found.runs:
             raise UserError(f"there is no finished run in {where}")
         others = sorted({name for run in found.runs for name in run.selections} - {*SELECTIONS})
@@ -69,7 +73,9 @@ class Report:
         rows = build_rows(select(found.runs), metrics)
         rows = [row for row in rows if row.selection in selections]
         if not rows:
-            raise UserError(f"no run in {where} has a result for {', '.join(selections)}")
+            raise UserError(
+                f"no run in {where} has {' or '.join(metrics)} for {', '.join(selections)}"
+            )
         if table and not with_paper and not paper.matches(table, rows):
             raise UserError(f"no run in {where} belongs to Table {table} ({paper.TITLES[table]})")
         return cls(found, rows, style, table, with_paper)
@@ -131,6 +137,12 @@ class Report:
                 if figure is not None
             ]
         return figures
+
+
+def _metrics_named(name: str) -> list[str]:
+    """``balanced`` stands for OOD's and ID's, and a summary's key for its metric."""
+    both = [f"{part}_{name}" for part in TEST_METRICS]
+    return both if both[0] in METRICS else [name.removesuffix("_acc")]
 
 
 def views(rows: list[Row]) -> dict[tuple[str, str], list[Row]]:

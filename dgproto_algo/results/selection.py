@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from statistics import fmean
 
@@ -41,6 +41,15 @@ class Pick:
     runs: tuple[FinishedRun, ...]
     candidates: int = 1
     clean_validation: bool = False
+    more: dict[str, float] = field(default_factory=dict)
+
+    def figure(self, metric: str) -> float | None:
+        return getattr(self, metric) if metric in ("val", "ood", "id") else self.more.get(metric)
+
+    @property
+    def criterion(self) -> float:
+        balanced = ("select_by", "balanced") in self.runs[0].setting.recipe
+        return self.more.get("val_balanced", self.val) if balanced else self.val
 
 
 # For a setting and a selection method: the pick of each trial and held-out domain.
@@ -69,9 +78,7 @@ def _select_among(
     runs: list[FinishedRun], setting: Setting, pairs: Pairs, picks: Picks
 ) -> set[str]:
     """Add to ``picks``, and return the selection methods that found a result."""
-    noisy_pairs = setting.noise.noisy_val and all(
-        run.noisy_in_acc is not None for repeats in pairs.values() for run in repeats
-    )
+    noisy_pairs = all(run.noisy_in_acc is not None for repeats in pairs.values() for run in repeats)
     on_clean_labels = ("oracle",) if noisy_pairs else ("oracle", "leave_one_out")
     found = set()
     slots: dict[tuple[int, HeldOut], list[FinishedRun]] = defaultdict(list)
@@ -127,7 +134,7 @@ def _best(groups: list[list[FinishedRun]], of: Callable[[FinishedRun], Pick | No
     ]
     if not rivals:
         return None
-    return replace(max(rivals, key=lambda pick: pick.val), candidates=len(rivals))
+    return replace(max(rivals, key=lambda pick: pick.criterion), candidates=len(rivals))
 
 
 def _by_seed(runs: list[FinishedRun]) -> list[list[FinishedRun]]:
@@ -147,6 +154,11 @@ def _mean(candidates: Iterable[Pick | None]) -> Pick | None:
         mean([pick.ood for pick in picks]),
         mean([pick.id for pick in picks]),
         tuple(run for pick in picks for run in pick.runs),
+        more={
+            key: fmean(pick.more[key] for pick in picks)
+            for key in picks[0].more
+            if all(key in pick.more for pick in picks)
+        },
     )
 
 
@@ -165,7 +177,13 @@ def _held_out_curve(
 
 def _pick(name: str, run: FinishedRun, pairs: Pairs, noisy_pairs: bool) -> Pick | None:
     if chosen := run.selections.get(name):
-        return Pick(chosen["val_acc"], chosen["ood_acc"], chosen["id_acc"], (run,))
+        return Pick(
+            chosen["val_acc"],
+            chosen["ood_acc"],
+            chosen["id_acc"],
+            (run,),
+            more=run.metrics.get(name, {}),
+        )
     if not run.steps or not run.held_out or name not in _FROM_RECORDS:
         return None
     held_out = list(run.held_out)
@@ -191,4 +209,6 @@ def _pick(name: str, run: FinishedRun, pairs: Pairs, noisy_pairs: bool) -> Pick 
     at = int(np.nanargmax(val))  # the earliest of equals
     # The in-domain test is on record only for the models that our runner selects.
     same = run.selections.get("last") if name == "oracle" else None
-    return Pick(float(val[at]), float(test[at]), same["id_acc"] if same else None, tuple(used))
+    more = {k: v for k, v in run.metrics.get("last", {}).items() if same and k[:3] != "val"}
+    id_acc = same["id_acc"] if same else None
+    return Pick(float(val[at]), float(test[at]), id_acc, tuple(used), more=more)

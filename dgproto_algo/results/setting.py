@@ -29,6 +29,8 @@ _ARG_DEFAULTS = {
     "holdout_fraction": 0.2,
     "uda_holdout_fraction": 0,
     "task": "domain_generalization",
+    "label_column": None,
+    "given_splits": False,
 }
 _DOMAINBED_RECIPE = {"vit": False, "dinov2": False, "vit_attn_tune": False}
 

@@ -6,7 +6,15 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from dgproto_algo.errors import some
-from dgproto_algo.results.cells import CONFIDENCE, SPREADS, Cell, Difference, Row
+from dgproto_algo.results.cells import (
+    CONFIDENCE,
+    SPREADS,
+    TEST_METRICS,
+    Cell,
+    Difference,
+    Row,
+    metric_title,
+)
 from dgproto_algo.results.selection import selection_title
 from dgproto_algo.results.setting import ABLATED, AVERAGING, Noise, Setting, pairs_text
 
@@ -131,13 +139,15 @@ def domain_table(rows: list[Row], style: Style) -> Table:
         [labels[row.setting], *map(style.cell, row.cells().values()), *map(style.difference, own)]
         for row, *own in zip(rows, *gaps.values(), strict=True)
     ]
-    header = ["Algorithm", *rows[0].by_domain, "Avg", *gaps]
+    metric = rows[0].metric
+    header = ["Algorithm", *rows[0].by_domain, "Worst" if metric == "ood_worst" else "Avg", *gaps]
     if "Avg - plain" in gaps:
         notes.append(
             "Plain is the same algorithm without cleaning and with its own keys at their defaults."
             + " A cleaned row's ERM is cleaned too." * ("Avg - ERM" in gaps)
         )
-    title = _title(rows[0], f"{rows[0].metric.upper()} accuracy by held-out domain")
+    columns = "class" if metric.endswith("by_class") else "held-out domain"
+    title = _title(rows[0], f"{metric_title(metric)} by {columns}")
     return Table(title, header, body, notes + row_notes(rows, lambda row: labels[row.setting]))
 
 
@@ -156,9 +166,7 @@ def noise_table(rows: list[Row], style: Style) -> Table:
     notes += row_notes(
         rows, lambda r: f"{labels[replace(r.setting, noise=Noise())]}, {r.setting.noise}"
     )
-    return Table(
-        _title(rows[0], f"{rows[0].metric.upper()} accuracy by noise"), header, body, notes
-    )
+    return Table(_title(rows[0], f"{metric_title(rows[0].metric)} by noise"), header, body, notes)
 
 
 def term_marks(variant: str) -> list[str]:
@@ -192,7 +200,9 @@ def standard_tables(rows: list[Row], style: Style) -> list[Table]:
             tables.append(domain_table(members, style))
             if len({row.setting.noise for row in members}) > 1:
                 tables.append(noise_table(members, style))
-        ours = [r for r in view if r.setting.algorithm == "ProtoCollab" and r.metric != "val"]
+        ours = [
+            r for r in view if r.setting.algorithm == "ProtoCollab" and r.metric in TEST_METRICS
+        ]
         if any(row.setting.variant != "ProtoCollab" for row in ours):
             tables.append(ablation_table(ours, style))
     return tables

@@ -12,6 +12,7 @@ from dgproto_algo import registry
 from dgproto_algo.errors import UserError, unknown, warn
 from dgproto_algo.hparams import Hparams, parse_overrides, resolve
 from dgproto_algo.hparams.spec import BELOW_ONE, NON_NEGATIVE, integer, number, one_of, plain
+from dgproto_algo.runs.source import SourceFlags
 from dgproto_algo.text import name_key
 
 TASKS = ("domain_generalization", "domain_adaptation")
@@ -27,13 +28,15 @@ _RULES = {
     "holdout_fraction": number("between 0 and 1", lambda value: 0 < value < 1),
     "uda_holdout_fraction": BELOW_ONE,
 }
+LISTS = ("test_envs", "plugin", "manifest")
+DEFAULT_TEST_ENVS = (0,)
 
 # The arguments that, with the hyper-parameters and the data, make a run the run it is.
 IDENTITY = ("algorithm", "dataset", "test_envs", "eval_all", *_RULES)
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunConfig:
+class RunConfig(SourceFlags):
     """The flags of ``dgproto train``, under their names.
 
     ``hparams`` may be a mapping. It is kept as the JSON text that DomainBed's records have, and
@@ -51,7 +54,7 @@ class RunConfig:
     seed: int = 0
     steps: int | None = None
     checkpoint_freq: int | None = None
-    test_envs: Sequence[int | str] = (0,)
+    test_envs: Sequence[int | str] = DEFAULT_TEST_ENVS
     holdout_fraction: float = 0.2
     uda_holdout_fraction: float = 0.0
     skip_model_save: bool = False
@@ -79,10 +82,12 @@ class RunConfig:
 
     def checked(self) -> "RunConfig":
         """Return a copy with the dataset and its schedule filled in, or name what is wrong."""
-        dataset = self.dataset
+        dataset = self.dataset or ("Manifest" if self.manifest else None)
         if dataset is None and self.data_dir is not None:
             raise UserError("--data_dir needs --dataset: PACS, say, or Folders for your own images")
         info = registry.dataset_info(dataset := dataset or "RotatedDigits")
+        if info.generated and (given := self.source_flags()):
+            raise UserError(f"--{min(given)} does not apply to {dataset}, which is generated")
         values = dataclasses.asdict(self)
         values["steps"] = info.steps if self.steps is None else self.steps
         if self.checkpoint_freq is None:
@@ -110,7 +115,7 @@ class RunConfig:
         return registry.fallback().recipe(self)
 
     def as_args(self) -> dict[str, Any]:
-        return dataclasses.asdict(self) | {"test_envs": [*self.test_envs], "plugin": [*self.plugin]}
+        return dataclasses.asdict(self) | {name: [*getattr(self, name)] for name in LISTS}
 
 
 def _as_json(value: Any) -> Any:
@@ -121,6 +126,8 @@ def _as_json(value: Any) -> Any:
 
 def held_out_indices(test_envs: Sequence[int | str], domains: Sequence[str]) -> list[int]:
     """Return the sorted indices that ``--test_envs`` names. ``none`` holds nothing out."""
+    if len(domains) == 1 and test_envs == DEFAULT_TEST_ENVS:  # a tuple, so the user gave none
+        return []
     indices = [
         _index(str(env), domains)
         for env in test_envs
@@ -128,6 +135,11 @@ def held_out_indices(test_envs: Sequence[int | str], domains: Sequence[str]) -> 
     ]
     if len(set(indices)) < len(indices):
         raise UserError(f"--test_envs names a domain twice: {' '.join(map(str, test_envs))}")
+    if indices and len(domains) == 1:
+        raise UserError(
+            "the data has one domain, which cannot be held out; drop --test_envs, or arrange the "
+            "images as <domain>/<class>/<image>"
+        )
     if len(indices) == len(domains):
         raise UserError(
             "--test_envs leaves no source domain to train on; hold out fewer, or pass `none`"

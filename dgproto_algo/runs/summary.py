@@ -1,5 +1,6 @@
 """The keys of ``run.json`` and ``summary.json``. An earlier release's files lack the newer ones."""
 
+from collections.abc import Collection
 from typing import Any, NotRequired, TypedDict, cast
 
 from dgproto_algo.runs.files import RunFolder, read_json
@@ -39,6 +40,15 @@ class Selection(TypedDict):
     val_acc: float
     id_acc: float
     ood_acc: float | None
+    val_balanced_acc: float
+    id_balanced_acc: float
+    ood_balanced_acc: float | None
+    val_worst_acc: float
+    id_worst_acc: float
+    ood_worst_acc: float | None
+    val_by_class: dict[str, float]
+    id_by_class: dict[str, float]
+    ood_by_class: dict[str, float]
     val_by_domain: dict[str, float]
     id_by_domain: dict[str, float]
     ood_by_domain: dict[str, float]
@@ -69,6 +79,11 @@ class Summary(Settings):
     threads: int
     versions: dict[str, str]
     cleaning: NotRequired[dict[str, Any]]
+
+
+def default_selection(offered: Collection[str]) -> str:
+    """Return the averaged model if there is one, and else the selected one."""
+    return next(name for name in ("swad", "eoa", "iid", "last", *offered) if name in offered)
 
 
 def read_summary(folder: RunFolder) -> Summary:

@@ -66,7 +66,8 @@ def _key(run: Run, backbone: Backbone, device: torch.device) -> str:
         _VERSION,
         DECODING,
         version("timm"),
-        run.data.fingerprint,
+        run.data.content or run.data.fingerprint,  # other labels leave the features alone
+        run.data.pixel_range,
         run.data.input_shape,
         run.data.from_files,
         reads_as_seen(run.config.dataset),

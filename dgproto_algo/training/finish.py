@@ -11,12 +11,13 @@ from dgproto_algo import __version__
 from dgproto_algo.algorithm import check_finite, joined
 from dgproto_algo.backbones import live_batch_norms
 from dgproto_algo.caveats import recorded_caveats
-from dgproto_algo.data.splits import real_noise_rate, training_images
+from dgproto_algo.data.splits import injected, real_noise_rate, training_images
 from dgproto_algo.errors import UserError, some
 from dgproto_algo.runs.files import Record
+from dgproto_algo.runs.metrics import figures_of
 from dgproto_algo.runs.summary import Selection, Summary, read_summary
 from dgproto_algo.training.callback import Choice
-from dgproto_algo.training.evaluation import Scores, accuracy_fields, mean_accuracy
+from dgproto_algo.training.evaluation import Scores, accuracy_fields
 from dgproto_algo.training.loop import Trainer
 from dgproto_algo.training.run import Run, backbone_of
 from dgproto_algo.training.tensorfiles import save_model_pkl, save_tensors
@@ -103,16 +104,9 @@ def refresh_batch_norm(model: Any, batch: Callable[[int], torch.Tensor], count: 
 
 def _selection(run: Run, scores: Scores, choice: Choice) -> Selection:
     splits = run.splits
-    parts = {
-        "val": splits.of_sources("val"),
-        "id": splits.of_sources("id"),
-        "ood": splits.of_held_out("in"),
-    }
-    means = {f"{name}_acc": mean_accuracy(scores, keys) for name, keys in parts.items()}
-    figures = means | {
-        f"{name}_by_domain": {run.data.domains[key[0]]: scores[key].accuracy for key in keys}
-        for name, keys in parts.items()
-    }
+    parts = [*splits.of_sources("val"), *splits.of_sources("id"), *splits.of_held_out("in")]
+    outputs = {part: (scores[part].logits.numpy(), scores[part].labels.numpy()) for part in parts}
+    figures = figures_of(outputs, run.data.domains, run.data.classes)
     return cast(Selection, figures | {k: v for k, v in choice.facts.items() if k not in figures})
 
 
@@ -142,7 +136,7 @@ def _summary(trainer: Trainer, selections: dict[str, Selection]) -> Summary:
         "differences": data.differences,
         "skipped_files": data.skipped,
         "training_images": len(training_images(run.splits)),
-        "changed_labels": int((run.splits.labels != data.labels).sum()),
+        "changed_labels": len(injected(run.splits, data)),
         "real_noise_rate": real_noise_rate(run.splits, data),
         "input": run.input_facts(images),
         "backbone": backbone_of(trainer.algorithm).origin,

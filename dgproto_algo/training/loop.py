@@ -13,6 +13,7 @@ from dgproto_algo.caveats import recorded_caveats
 from dgproto_algo.data.feed import Feed
 from dgproto_algo.progress import progress_bar
 from dgproto_algo.runs.files import Record
+from dgproto_algo.runs.metrics import balanced_accuracy
 from dgproto_algo.training import resume, speed
 from dgproto_algo.training.callback import Callback
 from dgproto_algo.training.evaluation import Evaluator, Scores, accuracy_fields, mean_accuracy
@@ -141,8 +142,16 @@ class Trainer:
         return self.rows[-1]["step"] if self.rows else -1
 
     def validation_accuracy(self) -> float:
-        """Score the model, as it is now, on the source domains' validation images."""
-        return self._validate()[1]
+        """Score the model, as it is now, on source validation, by the figure of ``select_by``."""
+        scores, accuracy, _ = self._validate()
+        return self._balanced(scores).get("val_balanced_acc", accuracy)
+
+    def _balanced(self, scores: Scores) -> dict[str, float]:
+        if self.run.hparams.get("select_by") != "balanced":
+            return {}
+        val = [scores[part] for part in self.run.splits.of_sources("val")]
+        each = [balanced_accuracy(score.logits.numpy(), score.labels.numpy()) for score in val]
+        return {"val_balanced_acc": fmean(each)}
 
     def _validate(self, every_part: bool = False) -> tuple[Scores, float, float]:
         splits = self.run.splits
@@ -158,7 +167,7 @@ class Trainer:
             scores, val_acc, val_loss = self._validate(self.run.config.eval_all)
             figures = accuracy_fields(scores) | self.evaluator.noisy_fields(scores)
             own = {"step": step, "val_acc": val_acc, "val_loss": val_loss}
-            self._row = self.terms.read(step) | figures | own
+            self._row = self.terms.read(step) | figures | own | self._balanced(scores)
         row = self._row
 
         def add_figures(callback: Callback) -> None:

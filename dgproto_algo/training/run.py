@@ -16,15 +16,15 @@ import torch
 from dgproto_algo import registry
 from dgproto_algo.algorithm import algorithm_class, as_trainable
 from dgproto_algo.backbones import Backbone
-from dgproto_algo.caveats import caveat, noise_far_from
+from dgproto_algo.caveats import caveat
 from dgproto_algo.data.dataset import DomainData
 from dgproto_algo.data.feed import Feed, Images
 from dgproto_algo.data.load import load_dataset, reads_as_seen
 from dgproto_algo.data.splits import (
     Splits,
+    check_noise_rate,
     check_splits,
     make_splits,
-    real_noise_rate,
     training_images,
 )
 from dgproto_algo.errors import UserError, some
@@ -57,7 +57,13 @@ class Run:
     weights_digest: str | None
 
     @classmethod
-    def prepare(cls, config: RunConfig, hparams: Hparams, data: DomainData | None = None) -> "Run":
+    def prepare(
+        cls,
+        config: RunConfig,
+        hparams: Hparams,
+        data: DomainData | None = None,
+        objects: Any = None,
+    ) -> "Run":
         """Load the data, unless it is given, and split it."""
         assert config.dataset is not None
         weights_digest = _file_digest(hparams["weights"])
@@ -68,13 +74,16 @@ class Run:
             config.trial_seed,
             None if config.no_cache else cache_home(config.cache_dir),
             config.skip_unreadable,
+            flags=config,
+            pixel_range=hparams.get("pixel_range"),
+            objects=objects,
         )
         held_out = held_out_indices(config.test_envs, data.domains)
         fractions = config.holdout_fraction, config.uda_holdout_fraction
         splits = make_splits(data, held_out, config.trial_seed, hparams, *fractions)
         check_splits(splits, data)
-        if far := noise_far_from(hparams["noise_rate"], real_noise_rate(splits, data)):
-            caveat(far)
+        check_noise_rate(splits, data, hparams["noise_rate"])
+        _check_domains(config.algorithm, splits, data)
         if config.task == "domain_adaptation" and not splits.of_held_out("uda"):
             raise UserError("--uda_holdout_fraction leaves no unlabelled image to adapt to")
         config = dataclasses.replace(config, test_envs=held_out)
@@ -86,6 +95,8 @@ class Run:
     ) -> "Run":
         """Return a finished run with its data, which may have moved to ``data_dir``."""
         config = RunConfig(**summary["args"])
+        if config.dataset == "InMemory":
+            raise UserError(f"{folder.path} was trained on data in Python, which is not on disk")
         with needing_plugins(summary):
             registry.dataset_info(str(config.dataset))
             SHARED["noise_type"].rule.check("noise_type", summary["hparams"]["noise_type"])
@@ -201,7 +212,8 @@ class Run:
     def input_facts(self, images: Images) -> dict[str, Any]:
         """Return how an image becomes the network's input."""
         facts = {"shape": self.data.input_shape, "mean": images.mean, "std": images.std}
-        return facts | {"as_seen": reads_as_seen(str(self.config.dataset))}
+        as_seen = reads_as_seen(str(self.config.dataset))
+        return facts | {"as_seen": as_seen, "pixel_range": self.data.pixel_range}
 
     def model_header(self, images: Images | None = None) -> dict[str, Any]:
         """Return what ``model.pkl`` holds beside the weights."""
@@ -234,6 +246,14 @@ class Run:
         backbone = backbone_of(algorithm)
         images = Images(self.data, backbone.mean, backbone.std, device)
         return algorithm, Feed(images, self.splits, self.hparams, self.config.seed)
+
+
+def _check_domains(name: str, splits: Splits, data: DomainData) -> None:
+    if registry.has_algorithm(name) and algorithm_class(name).needs_domains:
+        if len(data.domains) == 1:
+            raise UserError(f"{name} works between domains, and this data has only one")
+        if len(splits.sources) == 1:
+            caveat(f"{name} works between domains, and with a single source it is plain ERM")
 
 
 def backbone_of(algorithm: torch.nn.Module) -> Backbone:

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -35,11 +36,15 @@ _TURN = threading.RLock()
 
 
 def train(
-    config: RunConfig, hparams: Hparams | None = None, factory: Factory | None = None
+    config: RunConfig,
+    hparams: Hparams | None = None,
+    factory: Factory | None = None,
+    objects: Any = None,
 ) -> Summary:
     """Train, or resume, the run that ``config`` describes, and return its summary.
 
-    ``hparams`` and ``factory`` stand in for an algorithm that is not registered.
+    ``hparams`` and ``factory`` stand in for an algorithm that is not registered. ``objects``
+    is data that the program holds.
     """
     config = config.checked()
     assert config.dataset is not None
@@ -61,7 +66,7 @@ def train(
         tensorboard_writer_class()
     with _TURN, _global_state_kept(), teed_console() as (out, err), recording_caveats():
         print(f"Harness: dgproto {__version__}'s built-in runner, on {device}")
-        run = Run.prepare(config, hparams)
+        run = Run.prepare(config, hparams, objects=objects)
         if summary := _finished_summary(run):
             return summary
         run.check_batch_fits()

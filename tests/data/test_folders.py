@@ -9,13 +9,13 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps, features
+from PIL import Image
 
 from dgproto_algo import UserError
 from dgproto_algo.cli.main import main
-from dgproto_algo.data.decode import decode_files
 from dgproto_algo.data.load import load_dataset
 from dgproto_algo.data.sources.layout import read_layout
+from dgproto_algo.runs.source import SourceFlags
 from tests.support import python, train, train_flags, write_folders
 
 DOMAINS = ["art", "photo", "sketch"]
@@ -75,6 +75,10 @@ def resave(suffix, **options):
 
 SAME_DATA = {
     "litter": litter,
+    "a run among them": lambda root: [
+        shutil.copytree(root / "art/cat", root / "runs/first"),
+        [(root / "runs/first" / name).touch() for name in ("run.json", "out.txt")],
+    ],
     "bmp": resave(".BMP"),
     "tiff": resave(".tif", compression="tiff_lzw"),
     "webp": resave(".webp", lossless=True),
@@ -154,8 +158,20 @@ def test_a_stray_folder_does_not_shift_a_benchmarks_domains(tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (rearrange("{name}/{domain}{file}"), "no domain level"),
-        (rearrange("{name}{domain}{file}"), "no domain level"),
+        (rearrange("{name}{domain}{file}"), "no class folders"),
+        (rearrange("{split}/{name}{domain}{file}"), "splits without class folders"),
+        (
+            lambda root: [path.unlink() for path in root.glob("photo/*/*")],
+            "photo has class folders",
+        ),
+        (lambda root: shutil.copytree(root / "art", root / "art copy"), "art and art copy"),
+        (
+            lambda root: [
+                rearrange("{domain}/train/{name}/{file}")(root),
+                shutil.copytree(root / "art/train/cat", root / "art/val/images"),
+            ],
+            "art/val/images is no class",
+        ),
         (lambda root: write_folders(root, ["more/full", "more/test"]), "full may repeat"),
         (rearrange("{domain}/all/{name}{file}"), "only the class all"),
         (lambda root: [shutil.rmtree(folder) for folder in root.iterdir()], "no images"),
@@ -168,67 +184,30 @@ def test_an_unusable_tree_is_refused(folders, change, cause):
         load(folders)
 
 
-RAMP = np.tile(np.arange(0, 256, 16, dtype=np.uint8), (16, 1))
-
-
-def seen(image, path, as_seen=True, **options):
-    image.save(path, **options)
-    (decoded,) = decode_files([path], 16, as_seen)
-    return decoded.pixels.astype(int)
+@pytest.mark.parametrize("pattern", ["{name}/{domain}{file}", "{split}/{name}/{domain}{file}"])
+def test_a_tree_without_domains_gives_id_figures(folders, tmp_path, pattern, capsys):
+    rearrange(pattern)(folders)
+    options = {"dataset": "Folders", "data_dir": folders}
+    summary = train(tmp_path / "run", **options)
+    assert (summary["domains"], summary["classes"]) == (["all"], ["cat", "dog", "fox"])
+    assert summary["selections"]["iid"]["ood_acc"] is None and summary["sizes"] == [90]
+    assert main(["train", *train_flags(tmp_path / "coral", algorithm="CORAL", **options)]) == 2
+    assert "CORAL works between domains" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
-    ("array", "suffix"),
-    [
-        (RAMP.astype(np.uint16) * 257, ".png"),
-        (RAMP.astype(np.uint16) * 257, ".tif"),
-        (RAMP.astype(np.uint16) * 257, ".pgm"),
-        (RAMP.astype(np.int32) * 257, ".tif"),
-        (RAMP.astype(np.float32) / 255, ".tif"),
-    ],
+    "pattern", ["{split}/{domain}/{name}/{file}", "{domain}/{split}/{name}/{file}"]
 )
-def test_deep_pixels_are_scaled_and_not_clipped(tmp_path, array, suffix):
-    assert np.array_equal(seen(Image.fromarray(array), tmp_path / f"a{suffix}")[..., 0], RAMP)
-
-
-def test_a_dark_or_overshooting_image_keeps_its_scale(tmp_path):
-    assert seen(Image.fromarray(RAMP.astype(np.uint16)), tmp_path / "a.pgm").max() == 1
-    assert seen(Image.fromarray(RAMP.astype(np.float32) / 230), tmp_path / "a.tif").max() == 255
-
-
-@pytest.mark.parametrize("mode", ["RGBA", "LA"])
-def test_transparency_lies_on_white_but_not_for_benchmarks(tmp_path, mode):
-    image = Image.new(mode, (16, 16))
-    image.putalpha(Image.fromarray(RAMP))
-    assert np.array_equal(seen(image, tmp_path / "a.png")[..., 0], 255 - RAMP)
-    assert not seen(image, tmp_path / "a.png", as_seen=False).any()
-
-
-@pytest.mark.parametrize("suffix", [".gif", ".png"])
-def test_a_palettes_transparent_colour_and_the_first_frame(tmp_path, suffix):
-    image = Image.fromarray(RAMP).convert("P")
-    frames = {"save_all": True, "append_images": [ImageOps.mirror(image)]}
-    pixels = seen(image, tmp_path / f"a{suffix}", transparency=0, optimize=False, **frames)
-    assert np.array_equal(pixels[..., 0], np.where(RAMP == 0, 255, RAMP))
-
-
-@pytest.mark.parametrize("suffix", [".jpg", ".png", ".tif", ".webp"])
-@pytest.mark.parametrize("tag", [3, 5, 6, 8])
-def test_orientation_tags_are_applied(tmp_path, suffix, tag):
-    undo = {3: "ROTATE_180", 5: "TRANSPOSE", 6: "ROTATE_90", 8: "ROTATE_270"}[tag]
-    upright = Image.fromarray(RAMP).resize((96, 64), Image.Resampling.BILINEAR)
-    (exif := Image.Exif())[0x0112] = tag
-    pixels = seen(upright.transpose(Image.Transpose[undo]), tmp_path / f"a{suffix}", exif=exif)
-    assert np.abs(pixels[..., 0] - RAMP).max() < 8
-    assert next(decode_files([tmp_path / f"a{suffix}"], 16, True)).size == (96, 64)
-
-
-@pytest.mark.parametrize(("mode", "suffix"), [("CMYK", ".jpeg"), ("L", ".jfif"), ("RGB", ".avif")])
-def test_lossy_formats(tmp_path, mode, suffix):
-    if suffix == ".avif" and not features.check("avif"):
-        pytest.skip("this Pillow has no AVIF")
-    pixels = seen(Image.fromarray(RAMP).convert(mode), tmp_path / f"a{suffix}", quality=95)
-    assert np.abs(pixels - RAMP[..., None]).max() < 8
+def test_folders_give_their_splits_on_request(folders, pattern, capsys):
+    with pytest.raises(UserError, match="in no train, val or test folder"):
+        load(folders, flags=SourceFlags(given_splits=True))
+    rearrange(pattern)(folders)
+    data = load(folders, flags=SourceFlags(given_splits=True))
+    assert data.splits.tolist() == [int("val/" in path) for path in data.paths]
+    assert (
+        not capsys.readouterr().err.count("pooling")
+        and data.fingerprint != load(folders).fingerprint
+    )
 
 
 def test_a_truncated_file_is_read_and_named(folders, capsys):
@@ -279,7 +258,7 @@ def test_the_thirteen_reference_cases(shared, tmp_path, capsys):
     cases = json.loads((tmp_path / "cases" / "expected.json").read_text("utf-8"))
     summaries = {}
     for name, expected in cases.items():
-        options = {"dataset": "Folders", "data_dir": tmp_path / "cases" / name}
+        options = {"dataset": "Folders", "data_dir": tmp_path / "cases" / name, "test_envs": 0}
         code = main(["train", *train_flags(tmp_path / name, **options)])
         error = capsys.readouterr().err
         assert all(text in error for text in expected.get("names", [])), name

@@ -8,12 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from PIL import Image
-from torch.utils.data import Subset, TensorDataset
-from torchvision.datasets import ImageFolder
 
 import dgproto_algo as dg
-from dgproto_algo.data.load import load_dataset
 from dgproto_algo.runs.summary import Selection, Summary
 from tests.support import NOISE, train
 
@@ -68,34 +64,3 @@ def test_a_mistake_raises(flags, message, tmp_path):
     with pytest.raises(dg.UserError, match=message):
         dg.train(output_dir=tmp_path / "run", **FLAGS | flags)
     assert not (tmp_path / "run").exists()
-
-
-def registered(domains):
-    dg.register_dataset("Mine")(lambda data_dir: domains)
-    return load_dataset("Mine", None, 16, 0, None)
-
-
-def test_a_registered_dataset_reads_every_kind_of_image_alike(folders):
-    expected = load_dataset("Folders", str(folders), 16, 0, None)
-    trees = {name: ImageFolder(folders / name) for name in expected.domains}
-    pixels = torch.tensor(np.stack([image for image, _ in trees["sketch"]])).permute(0, 3, 1, 2)
-    tensors = TensorDataset(pixels / 255, torch.tensor(trees["sketch"].targets))
-    tensors.classes = expected.classes
-    paths = [(path, expected.classes[label]) for path, label in trees["photo"].samples]
-    data = registered({"art": Subset(trees["art"], range(30)), "photo": paths, "sketch": tensors})
-    assert (data.classes, data.sizes) == (expected.classes, expected.sizes)
-    assert (data.labels == expected.labels).all() and data.from_files
-    assert (data.pixels[np.arange(90)] == expected.pixels[np.arange(90)]).all()
-
-
-def test_its_fingerprint_follows_pixels_and_labels():
-    def fingerprint(colour, label):
-        pairs = [(Image.new("L", (4, 4), colour), label), (Image.new("L", (4, 4)), 0)]
-        return registered({"only": pairs}).fingerprint
-
-    assert fingerprint(1, 1) == fingerprint(1, 1) not in (fingerprint(2, 1), fingerprint(1, 2))
-
-
-def test_normalised_images_are_refused():
-    with pytest.raises(dg.UserError, match=r"image 0 of only .* without normalising"):
-        registered({"only": [(torch.full((3, 4, 4), -1.0), label) for label in (0, 1)]})

@@ -14,7 +14,8 @@ from filelock import FileLock
 
 from dgproto_algo.catalog import DATASETS, differences_from_official
 from dgproto_algo.data.sources.archives import unpack
-from dgproto_algo.data.sources.layout import Layout, layout_below, read_layout
+from dgproto_algo.data.sources.layout import layout_below, read_layout
+from dgproto_algo.data.table import ImageTable
 from dgproto_algo.errors import DgprotoError, UserError, warn
 
 _HUB_URL = re.compile(
@@ -147,7 +148,7 @@ def _install(dataset: str, archive: Path, work: Path, target: Path, allow_incomp
     print(f"{dataset} is in {target}: {len(layout.paths):,} images")
 
 
-def _differences(dataset: str, layout: Layout) -> str:
+def _differences(dataset: str, layout: ImageTable) -> str:
     counts = Counter(layout.envs)
     sizes = [counts[env] for env in range(len(layout.domains))]
     return "; ".join(differences_from_official(dataset, layout.domains, len(layout.classes), sizes))

@@ -22,6 +22,12 @@ _SIDECAR_SUFFIXES = frozenset(
 _LITTER = frozenset(
     {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
 )
+_RUN_FILES = (
+    {"run.json", "out.txt"},
+    {"summary.json", "done"},
+    {"results.jsonl", "out.txt"},
+    {"audit.json"},
+)
 
 
 @dataclass
@@ -50,6 +56,7 @@ class Scan:
     benchmark: bool = False
     other_files: list[str] = field(default_factory=list)
     empty_folders: list[str] = field(default_factory=list)
+    runs: list[str] = field(default_factory=list)
 
     def folder(self, path: str = "", above: tuple[tuple[int, int], ...] = ()) -> Folder:
         location = self.base / path
@@ -62,6 +69,9 @@ class Scan:
         identity = (status.st_dev, status.st_ino)
         if identity in above:  # a link back to a folder that contains it
             return found
+        if path and any({entry.name for entry in entries} >= marks for marks in _RUN_FILES):
+            self.runs.append(path)
+            return found
         for entry in entries:
             if entry.name.startswith(".") or entry.name in _LITTER:
                 continue
@@ -71,7 +81,7 @@ class Scan:
                 below = self.folder(relative, (*above, identity))
                 if below.images or below.folders:
                     found.folders.append(below)
-                else:
+                elif not any(f"{run}/".startswith(f"{relative}/") for run in self.runs):
                     self.empty_folders.append(relative)
             elif self._is_image(entry.path, suffix):
                 found.images.append(relative)

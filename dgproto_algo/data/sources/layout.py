@@ -1,37 +1,25 @@
 """Read a tree of folders as domains and classes, matching names across its spellings."""
 
-import re
 import unicodedata
 from collections import Counter, defaultdict
-from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from dgproto_algo.catalog import DATASETS, DatasetInfo
 from dgproto_algo.caveats import caveat
 from dgproto_algo.data.sources.files import Folder, Scan
+from dgproto_algo.data.table import ONE_DOMAIN, ImageTable, split_named
 from dgproto_algo.errors import UserError, some, warn
+from dgproto_algo.moved import forwarding
 from dgproto_algo.text import name_key
 
-# A key such as "train", "seg test" or "val2017".
-_SPLIT_NAME = re.compile(
-    r"(.* )?(train(ing)?|val(id(ation)?)?|crossval|dev|eval|test(ing)?|full) ?(set|data|split|\d+)?"
-)
+__getattr__ = forwarding(__name__)
+
+Value = TypeVar("Value")
+
 # Another common copy of VLCS, whose names would sort into other indices.
 _DOMAIN_ALIASES = {"caltech": "caltech101", "sun": "sun09", "pascal": "voc2007", "voc": "voc2007"}
 _LOOSE = "ignoring images outside a <domain>/<class> folder"
-
-
-@dataclass(frozen=True)
-class Layout:
-    """A dataset's files in DomainBed's order: by domain, class and path, relative to ``base``."""
-
-    base: Path
-    root: Path
-    domains: list[str]
-    classes: list[str]
-    paths: list[str]
-    envs: list[int]
-    labels: list[int]
 
 
 def dataset_root(dataset: str, data_dir: str | None) -> tuple[Path, str]:
@@ -61,15 +49,22 @@ def guess_dataset(data_dir: str | None) -> str:
     return found[0] if found else "Folders"
 
 
-def read_layout(dataset: str, data_dir: str | None) -> Layout:
-    return layout_below(dataset, *dataset_root(dataset, data_dir))
+def read_layout(dataset: str, data_dir: str | None, given_splits: bool = False) -> ImageTable:
+    return layout_below(dataset, *dataset_root(dataset, data_dir), given_splits)
 
 
-def layout_below(dataset: str, base: Path, folder: str) -> Layout:
+def layout_below(dataset: str, base: Path, folder: str, given_splits: bool = False) -> ImageTable:
     scan = Scan(base, benchmark=dataset != "Folders")
-    domains = _domains(scan.folder(folder), base / folder)
-    if scan.benchmark:
-        domains = _in_official_order(domains, DATASETS[dataset])
+    root = scan.folder(folder)
+    if scan.runs:
+        warn(f"ignoring the folders of runs: {some(scan.runs)}")
+    domains = _domains(root, base / folder, given_splits)
+    if scan.benchmark and list(domains) == [ONE_DOMAIN]:
+        raise UserError(
+            f"{base / folder} has no domain level; arrange it as <domain>/<class>/<image>"
+        )
+    _check_emptied(scan.empty_folders, domains)
+    domains = in_official_order(domains, DATASETS[dataset])
     if scan.other_files:
         warn(f"ignoring files that are not images: {some(scan.other_files)}")
     if scan.empty_folders:
@@ -83,29 +78,59 @@ def layout_below(dataset: str, base: Path, folder: str) -> Layout:
     paths: list[str] = []
     envs: list[int] = []
     labels: list[int] = []
+    splits: dict[str, int] = {}
     for env, (domain, folders) in enumerate(domains.items()):
         by_class: dict[str, list[str]] = defaultdict(list)
         for class_folder in folders:
-            by_class[spelling[class_folder.name]] += class_folder.all_images()
+            by_class[spelling[class_folder.name]] += (images := class_folder.all_images())
+            if given_splits:
+                splits |= dict.fromkeys(images, _split_above(class_folder))
         if missing := [name for name in classes if name not in by_class]:
             caveat(f"domain {domain} has no images of {some(missing)}")
         for label, name in enumerate(classes):
             paths += by_class[name]
             envs += [env] * len(by_class[name])
             labels += [label] * len(by_class[name])
-    return Layout(base, base / folder, list(domains), classes, paths, envs, labels)
+    given = [splits[path] for path in paths] if given_splits else None
+    return ImageTable(base, base / folder, list(domains), classes, paths, envs, labels, given)
 
 
-def _domains(root: Folder, location: Path) -> dict[str, list[Folder]]:
+def _split_above(class_folder: Folder) -> int:
+    found = map(split_named, reversed(class_folder.path.split("/")[:-1]))
+    if (split := next((split for split in found if split is not None), None)) is None:
+        raise UserError(f"--given_splits: {class_folder.path} is in no train, val or test folder")
+    return split
+
+
+def _check_emptied(empty_folders: list[str], domains: dict[str, list[Folder]]) -> None:
+    """Passing over a domain without images would shift the numbers of the others."""
+    class_folders = [folder for folders in domains.values() for folder in folders]
+    shapes = {(folder.path.count("/"), name_key(folder.name)) for folder in class_folders}
+    for path in empty_folders:
+        parent, _, name = path.rpartition("/")
+        is_class = (path.count("/"), name_key(name)) in shapes and parent in empty_folders
+        if is_class and not _is_split_name(parent.rpartition("/")[2]):
+            raise UserError(f"{parent} has class folders but no image; fill it or remove it")
+
+
+def _domains(root: Folder, location: Path, given: bool) -> dict[str, list[Folder]]:
     """Return each domain's class folders."""
     # A lone folder is a domain if it holds classes, directly or within splits.
     while len(root.folders) == 1 and _depth(root) > 2 + _is_split(root.folders[0].folders):
         root = root.folders[0]  # a wrapper, such as an archive's own folder
         warn(f"taking the folders in {root.path} as the domains")
-    if _depth(root) < 2:
-        found = "images" if _depth(root) < 0 else "domain level"
+    if _depth(root) < 1:
+        found = "images" if _depth(root) < 0 else "class folders"
         raise UserError(f"{location} has no {found}; arrange it as <domain>/<class>/<image>")
-    tops = _merge_splits(root) if _depth(root) > 2 else root.folders
+    tops = _merge_splits(root, given)
+    if _depth(Folder("", "", folders=tops)) == 1:
+        if root.images:
+            caveat(f"{_LOOSE}: {some(root.images)}")
+        if all(_is_split_name(top.name) for top in tops):
+            raise UserError(
+                f"{location} has splits without class folders; list the labels in a --manifest"
+            )
+        return {ONE_DOMAIN: tops}
     # A single folder within a domain, such as images/, is a wrapper unless it is a class elsewhere.
     known = {name_key(c.name) for top in tops if len(top.folders) > 1 for c in top.folders}
     loose = list(root.images)
@@ -120,7 +145,7 @@ def _domains(root: Folder, location: Path) -> dict[str, list[Folder]]:
             level = level.folders[0]
         loose += level.images
         if level.folders:
-            domains[names.get(top.name, _composed(top.name))] += _merge_splits(level)
+            domains[names.get(top.name, _composed(top.name))] += _merge_splits(level, given)
     if loose:
         caveat(f"{_LOOSE}: {some(loose)}")
     return dict(sorted(domains.items()))
@@ -140,7 +165,7 @@ def _check_level(class_folders: list[Folder], classes: list[str]) -> None:
     """Warn if the folders one level down look at least as much like the classes."""
     below = [frozenset(name_key(f.name) for f in folder.folders) for folder in class_folders]
     shared = frozenset.intersection(*below)
-    if len(shared) > 1 and not all(map(_SPLIT_NAME.fullmatch, shared)):
+    if len(shared) > 1 and not all(map(_is_split_name, shared)):
         caveat(
             f"the classes are taken to be {some(classes)}, but each holds {some(sorted(shared))}; "
             "if those are the classes, move them up to <domain>/<class>"
@@ -154,25 +179,43 @@ def _by_parent(folders: list[Folder]) -> list[list[str]]:
     return list(siblings.values())
 
 
+def _is_split_name(name: str) -> bool:
+    return split_named(name_key(name).replace("full", "test")) is not None
+
+
 def _is_split(folders: list[Folder]) -> bool:
     """A split may lack classes, as an unlabelled test folder does, but not all of them."""
-    named = all(_SPLIT_NAME.fullmatch(name_key(folder.name)) for folder in folders)
+    named = all(_is_split_name(folder.name) for folder in folders)
     return named and any(folder.folders for folder in folders)
 
 
-def _merge_splits(parent: Folder) -> list[Folder]:
+def _merge_splits(parent: Folder, given: bool) -> list[Folder]:
     """Return the folders in ``parent``, looking through a level of train, val and test."""
     if not _is_split(parent.folders):
         return parent.folders
     splits = parent.folders
     names = {name_key(split.name) for split in splits}
     if {"full", "crossval"} <= names:  # a copy of VLCS, where full repeats these two
-        splits = [split for split in splits if name_key(split.name) not in ("train", "crossval")]
+        repeats = ("full",) if given else ("train", "crossval")
+        splits = [split for split in splits if name_key(split.name) not in repeats]
     elif "full" in names and len(names) > 1:
         raise UserError(
             f"in {parent.path or 'the data'}, full may repeat the other splits; keep only it"
         )
-    caveat(f"pooling {some(split.path for split in splits)}; the run makes its own splits")
+    for split in splits:
+        others = {name_key(f.name) for other in splits if other is not split for f in other.folders}
+        if (
+            len(split.folders) == 1 < len(others)
+            and name_key(split.folders[0].name) not in others
+            and _depth(split) == 1
+        ):
+            raise UserError(
+                f"{split.folders[0].path} is no class of the other splits; list its labels in a "
+                "--manifest, or move it away"
+            )
+    if not given:
+        pooled = f"pooling {some(split.path for split in splits)}; the run makes its own splits"
+        caveat(pooled, ", unless you pass --given_splits")
     if loose := [image for split in splits for image in split.images]:
         caveat(f"{_LOOSE}: {some(loose)}")
     return [folder for split in splits for folder in split.folders]
@@ -203,13 +246,11 @@ def _spellings(groups: list[list[str]]) -> dict[str, str]:
     return spelling
 
 
-def _in_official_order(
-    domains: dict[str, list[Folder]], info: DatasetInfo
-) -> dict[str, list[Folder]]:
+def in_official_order(domains: dict[str, Value], info: DatasetInfo) -> dict[str, Value]:
     """Give a benchmark's domains their official names and indices, whatever their spelling."""
     by_key = {_DOMAIN_ALIASES.get(name_key(name), name_key(name)): name for name in domains}
     official = {name: by_key.get(name_key(name)) for name in info.domains}
-    if None in official.values():
+    if not official or None in official.values():
         return domains
     if strays := [name for name in domains if name not in official.values()]:
         warn(f"ignoring folders that are not domains of the benchmark: {some(strays)}")

@@ -1,54 +1,142 @@
-"""Images that a program holds: a dataset of ``(image, label)`` pairs for each domain."""
+"""Data that a program holds: a DataFrame, a Hugging Face dataset, or torch datasets by domain."""
 
+import dataclasses
 import hashlib
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from PIL import Image
 
-from dgproto_algo.data.dataset import DomainData
-from dgproto_algo.data.decode import Decoded, decode_files, to_square
+from dgproto_algo.data.cache import Survey, surveyed
+from dgproto_algo.data.dataset import Indices, Pixels
+from dgproto_algo.data.decode import Decoded, decode_content, decode_files, decode_image
+from dgproto_algo.data.depth import PixelRange
+from dgproto_algo.data.sources.frames import chosen_columns, table_of
+from dgproto_algo.data.table import ImageTable, split_named
 from dgproto_algo.errors import UserError
 from dgproto_algo.hparams.spec import plain
-from dgproto_algo.progress import progress_bar
+from dgproto_algo.runs.source import SourceFlags
 
 
-def from_datasets(datasets: Any, side: int, photographs: bool = True) -> DomainData:
-    """Read every image once, into a temporary file. Classes are matched by name across domains."""
-    if not isinstance(datasets, Mapping) or not all(map(len, datasets.values())):
-        raise UserError("a dataset must map each domain's name to its (image, label) pairs")
-    sizes = [len(dataset) for dataset in datasets.values()]
-    with tempfile.TemporaryFile() as file:
-        pixels = np.memmap(file, np.uint8, "w+", shape=(sum(sizes), side, side, 3))
-    digest = hashlib.sha256(ascii([*datasets, *sizes]).encode())
-    names: list[Any] = []
-    original_sizes = []
-    with progress_bar("Reading images", len(pixels), "image") as bar:
-        for domain, dataset in datasets.items():
-            classes = _class_names(dataset)
-            for index in range(len(dataset)):
-                image, label, *_ = dataset[index]
-                decoded, label = _decoded(image, side, f"image {index} of {domain}"), plain(label)
-                pixels[len(names)] = np.asarray(decoded.pixels)
-                names.append(classes[label] if classes and isinstance(label, int) else label)
-                original_sizes.append(decoded.size)
-                digest.update(ascii(names[-1]).encode() + decoded.digest)
-                bar.update()
-    if {type(name) for name in names} not in ({int}, {str}) or len(set(names)) < 2:
-        raise UserError("labels must be all integers or all names, of at least 2 classes")
-    classes, labels = np.unique(names, return_inverse=True)
-    return DomainData(
-        classes=list(map(str, classes)),
-        domains=list(map(str, datasets)),
-        sizes=sizes,
-        labels=labels.astype(np.int64),
-        pixels=pixels,
-        fingerprint=digest.hexdigest()[:16],
-        original_sizes=np.array(original_sizes, np.int32) if photographs else None,
+@dataclasses.dataclass(frozen=True)
+class _Reordered:
+    pixels: Pixels
+    order: Indices
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.order), *self.pixels.shape[1:]
+
+    def __getitem__(self, indices: Indices) -> Any:
+        return self.pixels[self.order[indices]]
+
+
+def table_of_paths(
+    frame: pd.DataFrame, dataset: str, data_dir: str | None, flags: SourceFlags
+) -> ImageTable:
+    columns = chosen_columns(frame.reset_index(drop=True), flags, "the DataFrame")
+    return table_of(columns, dataset, Path(data_dir or ".").expanduser(), Path("the DataFrame"))
+
+
+def has_paths(source: Any, flags: SourceFlags) -> bool:
+    """Say whether this is a DataFrame that names files, and does not hold the images."""
+    if not isinstance(source, pd.DataFrame):
+        return False
+    column = flags.path_column or ("image" if "path" not in source else "path")
+    return column not in source or all(
+        isinstance(v, str | os.PathLike) for v in source[column].dropna()
     )
+
+
+def read_objects(
+    source: Any, dataset: str, flags: SourceFlags, side: int, pixel_range: PixelRange
+) -> tuple[ImageTable, Pixels, Survey]:
+    """Read every image once, into a temporary file. Classes are matched by name across domains."""
+    parts = source if isinstance(source, Mapping) else {None: source}
+    if not parts or not all(hasattr(part, "__len__") and len(part) for part in parts.values()):
+        raise UserError(
+            "dataset must be a name, a DataFrame, a Hugging Face dataset, or a mapping of domain "
+            "names to datasets of (image, label) pairs, none of them empty"
+        )
+    with tempfile.TemporaryFile() as file:
+        pixels = np.memmap(
+            file, np.uint8, "w+", shape=(sum(map(len, parts.values())), side, side, 3)
+        )
+    decoded: list[Decoded] = []
+    frames, classes = [], []
+    key = "split" if all(split_named(str(name)) is not None for name in parts) else "domain"
+
+    def read(name: object, images: Iterable[Any]) -> None:
+        for index, image in enumerate(images):
+            found = _decoded(image, side, pixel_range, f"image {index} of {name or 'the dataset'}")
+            pixels[len(decoded)] = found.pixels if found.pixels is not None else 0
+            # Keep no pixels in memory, only a sign that there were some.
+            decoded.append(dataclasses.replace(found, pixels=None if found.fault else pixels[0]))
+
+    for name, part in parts.items():
+        start = len(decoded)
+        if isinstance(part, pd.DataFrame) or hasattr(part, "features"):
+            frame, images, names = _from_columns(part, flags)
+            read(name, images)
+        else:
+            labels: list[Any] = []
+            read(name, _images_of(part, labels))
+            if _decoded(part[0][0], side, pixel_range, "").digest != decoded[start].digest:
+                raise UserError(f"{name or 'the dataset'} has a random transform; leave it out")
+            frame, names = pd.DataFrame({"label": labels}), _class_names(part) or ()
+        frame = frame.assign(path=[str(start + index) for index in range(len(frame))])
+        if name is not None and key not in frame:
+            frame[key] = str(name)
+        frames.append(
+            chosen_columns(
+                frame, dataclasses.replace(flags, path_column=None), str(name or "the dataset")
+            )
+        )
+        classes += [str(each) for each in names if str(each) not in classes]
+    frame = pd.concat(frames, ignore_index=True)
+    domains = list(map(str, parts)) if key == "domain" and None not in parts else ()
+    table = table_of(frame, dataset, Path(), Path("the dataset"), classes, domains, files=False)
+    order = np.array(table.paths, dtype=np.int64)
+    survey = surveyed(table, (decoded[index] for index in order))
+    readable = order[[not decoded[index].fault for index in order]]
+    return table, _Reordered(pixels, readable), survey
+
+
+def _from_columns(
+    part: Any, flags: SourceFlags
+) -> tuple[pd.DataFrame, Iterable[Any], Sequence[str]]:
+    """Return a table's other columns, its images, and its label's names in their order."""
+    in_pandas = isinstance(part, pd.DataFrame)
+    headings = list(part.columns if in_pandas else part.features)
+    wanted = [flags.path_column] if flags.path_column else ["image", "img", "path"]
+    if (column := next((name for name in wanted if name in headings), None)) is None:
+        raise UserError(f"the dataset has no column {wanted[0]}; choose one with path_column")
+    if in_pandas:
+        return part.drop(columns=column).reset_index(drop=True), part[column], ()
+    part = part.with_format(None)
+    frame = part.remove_columns(column).to_pandas()
+    names = {name: f.names for name, f in part.features.items() if hasattr(f, "names")}
+    for name in names:  # a ClassLabel's -1 becomes empty
+        frame[name] = frame[name].map(dict(enumerate(names[name])))
+    images = (row[column] for row in part.select_columns([column]))
+    return frame, images, names.get(flags.label_column or "label", ())
+
+
+def _images_of(dataset: Any, labels: list[Any]) -> Iterator[Any]:
+    """Yield the images, and append their labels."""
+    classes = _class_names(dataset)
+    for index in range(len(dataset)):
+        item = dataset[index]
+        if not isinstance(item, tuple | list) or not isinstance(plain(item[1]), int | float | str):
+            raise UserError(f"item {index} of a dataset is not an image with one label")
+        label = plain(item[1])
+        labels.append(classes[label] if classes and isinstance(label, int) else label)
+        yield item[0]
 
 
 def _class_names(dataset: Any) -> Any:
@@ -58,15 +146,17 @@ def _class_names(dataset: Any) -> Any:
     return None if getattr(dataset, "target_transform", None) else getattr(dataset, "classes", None)
 
 
-def _decoded(image: Any, side: int, where: str) -> Decoded:
+def _decoded(image: Any, side: int, pixel_range: PixelRange, where: str) -> Decoded:
+    if isinstance(image, dict):  # as Hugging Face stores one
+        image = image.get("bytes") or image.get("path")
     if isinstance(image, str | os.PathLike):
-        (decoded,) = decode_files([image], side, as_seen=True)
-        if decoded.fault:
-            raise UserError(f"cannot read {image}: {decoded.fault}")
-        return decoded
+        return next(decode_files([image], side, True, pixel_range=pixel_range))
+    if isinstance(image, bytes):
+        return decode_content(image, side, True, pixel_range)
     image = image if isinstance(image, Image.Image) else _from_array(image, where)
     content = ascii((image.size, image.mode, image.getpalette())).encode() + image.tobytes()
-    return Decoded(to_square(image, side, True), image.size, hashlib.sha256(content).digest())
+    decoded = decode_image(image, side, True, pixel_range)
+    return dataclasses.replace(decoded, digest=hashlib.sha256(content).digest())
 
 
 def _from_array(image: Any, where: str) -> Image.Image:

@@ -21,7 +21,11 @@ from sweeps.launchers import Options
 from sweeps.plan import make_plan, train_flags
 from sweeps.status import job_status
 
-_BENCHMARKS = [name for name in DATASETS if not name.startswith(("Debug", "Folders", "RotatedD"))]
+_BENCHMARKS = [
+    name
+    for name in DATASETS
+    if DATASETS[name].domains and not name.startswith(("Debug", "RotatedD"))
+]
 # Its `local` runs one job at a time, and its `multi_gpu` one on each GPU.
 _LAUNCHERS: dict[str, dict[str, Any]] = {
     "local": {"jobs": 1},

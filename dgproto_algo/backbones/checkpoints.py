@@ -1,0 +1,83 @@
+"""Find a network's weights in a training checkpoint, without unpickling arbitrary objects."""
+
+import argparse
+import pickle
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from dgproto_algo.errors import UserError, some
+
+State = dict[str, Tensor]
+
+# Of a checkpoint's several networks, those that their makers evaluate, or that we always took.
+_PREFERRED = ("teacher", "encoder_q", "base_encoder", "state_dict", "model")
+_SCALAR, _ARRAY = np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]
+# Plain data that scripts save beside the weights: their flags, and NumPy's figures.
+_HARMLESS: list[Any] = [
+    argparse.Namespace,
+    *(np.ndarray, np.dtype, _SCALAR, _ARRAY),
+    *((_SCALAR, "numpy.core.multiarray.scalar"), (_ARRAY, "numpy.core.multiarray._reconstruct")),
+    *(type(np.dtype(code)) for code in ("f4", "f8", "i4", "i8", "u4", "?")),
+]
+
+
+def read_checkpoint(path: Path) -> State:
+    """Return every tensor in the file, with the keys above it joined by dots."""
+    if not path.is_file():
+        raise UserError(f"the weights file {path} does not exist")
+    with path.open("rb") as file:
+        start = file.read(9)
+    try:
+        if start[8:] == b"{":
+            return safetensors.torch.load_file(path)
+        with torch.serialization.safe_globals(_HARMLESS):
+            return dict(_tensors(torch.load(path, map_location="cpu", weights_only=True)))
+    except Exception as error:  # whatever an arbitrary file provokes in either reader
+        has_code = isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error)
+        if has_code or "weights_only=True" in str(error):  # or is a tar file, or TorchScript
+            raise UserError(
+                f"{path} holds Python objects that are not safe to load. If you trust it, run "
+                f"`saved = torch.load({str(path)!r}, weights_only=False)` where it was made, and "
+                '`torch.save(saved["state_dict"], "weights.pth")`, or the part that has the weights'
+            ) from error
+        raise UserError(
+            f"{path} is not a safetensors file or a PyTorch state dict ({type(error).__name__})"
+        ) from error
+
+
+def _tensors(node: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
+    if isinstance(node, Tensor):
+        yield name[1:], node
+    elif isinstance(node, Mapping):
+        for key, value in node.items():
+            yield from _tensors(value, f"{name}.{key}")
+
+
+def network_part(
+    state: State, keys: Collection[str], part: str | None, path: Path
+) -> tuple[str, State]:
+    """Return the prefix under which most of ``keys`` stand, and what stands there."""
+    counts: dict[str, int] = {"": 0}
+    for name in state:
+        for at in (0, *(at + 1 for at, sign in enumerate(name) if sign == ".")):
+            if name[at:] in keys:
+                counts[name[:at]] = counts.get(name[:at], 0) + 1
+    found = [prefix for prefix, count in counts.items() if count == max(counts.values())]
+    names = some(prefix.rstrip(".") or "its top level" for prefix in found)
+    if part:
+        found = [prefix for prefix in found if f".{part}." in f".{prefix}"]
+        if not found:
+            raise UserError(f"{path} has no network under {part}, only under {names}")
+    for word in _PREFERRED:
+        found = [prefix for prefix in found if word in prefix.split(".")] or found
+    if len(found) > 1:
+        raise UserError(f"{path} holds several networks: {names}; choose one with weights_part")
+    (prefix,) = found
+    below = {name.removeprefix(prefix): t for name, t in state.items() if name.startswith(prefix)}
+    return prefix.rstrip("."), below
