@@ -40,7 +40,7 @@ def read_checkpoint(path: Path) -> State:
             return dict(_tensors(torch.load(path, map_location="cpu", weights_only=True)))
     except Exception as error:  # whatever an arbitrary file provokes in either reader
         has_code = isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error)
-        if has_code or "weights_only=True" in str(error):  # or is a tar file, or TorchScript
+        if has_code or "legacy .tar" in str(error) or "TorchScript" in str(error):
             raise UserError(
                 f"{path} holds Python objects that are not safe to load. If you trust it, run "
                 f"`saved = torch.load({str(path)!r}, weights_only=False)` where it was made, and "

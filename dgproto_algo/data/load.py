@@ -132,9 +132,10 @@ def _refuse_copies(data: DomainData, survey: Survey) -> None:
     digests = survey.each_digest()
     spans = zip(data.domains, data.starts, data.sizes, strict=True)
     files = {name: set(digests[start : start + size]) for name, start, size in spans}
+    sizes = dict(zip(data.domains, data.sizes, strict=True))
     for first, second in itertools.combinations(files, 2):
         shared = len(files[first] & files[second])
-        if shared > max(min(len(files[first]), len(files[second])) / 2, 1):
+        if shared > max(min(sizes[first], sizes[second]) / 2, 1):
             raise UserError(
                 f"{first} and {second} are taken as domains, but {shared:,} of their images are "
                 "the same; remove the copy, or point --data_dir at one of them"

@@ -101,8 +101,8 @@ def test_true_labels_the_rate_and_other_splits_play_no_part(
 ):
     original = run.Run.prepare
 
-    def blinded(config, hparams):
-        whole = original(config, hparams)
+    def blinded(config, hparams, **more):
+        whole = original(config, hparams, **more)
         seen, pixels = cleaner.training_images(whole.splits), np.zeros_like(whole.data.pixels)
         pixels[seen] = whole.data.pixels[seen]
         labels = np.zeros_like(whole.splits.labels)

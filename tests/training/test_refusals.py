@@ -34,7 +34,7 @@ def test_weights_replaced_while_the_data_loads_are_refused(folders, tmp_path, mo
 
     write_weights()
     load = run.load_dataset
-    monkeypatch.setattr(run, "load_dataset", lambda *given: (load(*given), write_weights())[0])
+    monkeypatch.setattr(run, "load_dataset", lambda *a, **k: (load(*a, **k), write_weights())[0])
     hparams = {"backbone": "test_resnet", "weights": str(tmp_path / "w.safetensors")}
     words = train_flags(tmp_path / "run", hparams, dataset="Folders", data_dir=folders)
     assert main(["train", *words]) == 2 and "changed while" in capsys.readouterr().err
