@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test quick lint docs
+.PHONY: demo test quick lint docs gpu-check
 
 # Trains anew each time: a finished run folder would only print its table again.
 demo: .venv/.installed
@@ -22,6 +22,9 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+gpu-check: .venv/.installed-dev
+	$(BIN)/python -m benchmarks.gpu_check
 
 docs: .venv/.installed
 	$(BIN)/python -m dgproto_algo.hparams.reference > docs/hparams.md

@@ -17,9 +17,10 @@ from torchvision.datasets import ImageFolder
 
 
 class PlainERM(nn.Module):
-    def __init__(self, architecture: str, num_classes: int) -> None:
+    def __init__(self, architecture: str, num_classes: int, pretrained: bool = True) -> None:
         super().__init__()
-        self.network = torchvision.models.get_model(architecture, weights="IMAGENET1K_V1").eval()
+        weights = "IMAGENET1K_V1" if pretrained else None
+        self.network = torchvision.models.get_model(architecture, weights=weights).eval()
         self.network.fc = nn.Linear(self.network.fc.in_features, num_classes)
         self.optimizer = torch.optim.Adam(self.parameters(), lr=5e-5)
 

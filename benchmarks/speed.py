@@ -70,7 +70,9 @@ def time_parts(setup: parts.Setup, rounds: int) -> tuple[Samples, float]:
     return samples, operations
 
 
-def time_runs(setup: parts.Setup, steps: int, every: int, repeats: int) -> tuple[Samples, Samples]:
+def time_runs(
+    setup: parts.Setup, steps: int, every: int, repeats: int, breakdown: bool = True
+) -> tuple[Samples, Samples]:
     common = ["--data_dir", setup.work / "data", "--steps", steps, "--checkpoint_freq", every]
     folder = ["--dataset", "PACS", "--output_dir", setup.work / "run"]
     theirs = [plain.__file__, setup.architecture, *common]
@@ -81,9 +83,12 @@ def time_runs(setup: parts.Setup, steps: int, every: int, repeats: int) -> tuple
     ours += ["--hparams", setup.our_hparams, "--cache_dir", setup.work / "cache"]
     ours += [f"--{name}" for name in setup.switches]
     commands = {"cold": ours, "theirs": theirs, "warm": ours, "all splits": [*ours, "--eval_all"]}
+    if not breakdown:
+        commands = {"theirs": theirs, "warm": ours}  # time_parts has filled the cache
     seconds, memory = defaultdict(list), defaultdict(list)
     for _ in range(repeats):
-        shutil.rmtree(setup.work / "cache", ignore_errors=True)
+        if breakdown:
+            shutil.rmtree(setup.work / "cache", ignore_errors=True)
         for name, words in commands.items():
             shutil.rmtree(setup.work / "run", ignore_errors=True)
             place = (setup.checkout, {"DGPROTO_NO_HOOK": "1"}) if name == "theirs" else ()
@@ -120,10 +125,13 @@ def report_parts(samples: Samples, operations: float, setup: parts.Setup) -> Non
 
 def report_runs(seconds: Samples, memory: Samples) -> None:
     t = {name: median(values) for name, values in seconds.items()}
-    print(row("Whole run, cold cache", t["theirs"], t["cold"]))
     print(row("Whole run, warm cache", t["theirs"], t["warm"]))
-    print(row("... from faster code: we too score every split", t["theirs"], t["all splits"]))
-    print(f"| ... from evaluation left out | | | {t['all splits'] / t['warm']:.2f}× |")
+    each = [", ".join(f"{taken:.0f}" for taken in seconds[name]) for name in ("theirs", "warm")]
+    print(f"| ... each timing | {each[0]} s | {each[1]} s | |")
+    if "cold" in t:
+        print(row("... from faster code: we too score every split", t["theirs"], t["all splits"]))
+        print(f"| ... from evaluation left out | | | {t['all splits'] / t['warm']:.2f}× |")
+        print(row("Whole run, cold cache", t["theirs"], t["cold"]))
     theirs, ours = (median(memory[name]) / 1e9 for name in ("theirs", "warm"))
     print(row("Peak memory, all processes", theirs, ours, "GB"))
 
@@ -137,6 +145,7 @@ def main() -> None:
     add("--steps", type=int, default=22)
     add("--rounds", type=int, default=7, help="timings of each part")
     add("--repeats", type=int, default=3, help="timings of each whole run; 0 skips them")
+    add("--no_breakdown", action="store_true", help="time no cold run, and none with --eval_all")
     add("--precision", default="default")
     add_speed_switches(parser)
     args = parser.parse_args()
@@ -159,7 +168,7 @@ def main() -> None:
         print(f"\n| | {other} | Ours | Ratio |\n|---|--:|--:|--:|")
         report_parts(*timings, setup)
         if args.repeats:
-            report_runs(*time_runs(setup, args.steps, every, args.repeats))
+            report_runs(*time_runs(setup, args.steps, every, args.repeats, not args.no_breakdown))
     help_seconds, hook_seconds = processes.start_up_seconds()
     print(f"\n--help takes {help_seconds:.2f} s; the hook adds {1000 * hook_seconds:.1f} ms")
 

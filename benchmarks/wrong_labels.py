@@ -18,9 +18,10 @@ from dgproto_algo.callbacks.cleaner import training_images
 from dgproto_algo.cleaning import judge
 from dgproto_algo.data.splits import make_splits
 from dgproto_algo.runs.config import RunConfig
+from dgproto_algo.training.devices import choose_device
 from dgproto_algo.training.evaluation import Evaluator
 from dgproto_algo.training.features import use_cached_features
-from dgproto_algo.training.run import Run, choose_device
+from dgproto_algo.training.run import Run
 from sweeps.grid import load_grid
 
 NOISES = (("symm_exc", 0.4), ("symm_exc", 0.1), ("pair", 0.4), ("symm_exc", 0.0))

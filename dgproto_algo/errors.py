@@ -1,7 +1,8 @@
 """The errors and warnings that reach users as plain lines, with no traceback."""
 
+import contextlib
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 
 class DgprotoError(Exception):
@@ -51,10 +52,28 @@ def warn(message: str) -> None:
     print(f"warning: {message}", file=sys.stderr)
 
 
+@contextlib.contextmanager
+def explaining_memory() -> Iterator[None]:
+    """PyTorch reports a lack of memory by several classes, so its words must tell."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        advice = "lower batch_size or image_size"
+        if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
+            raise DgprotoError(f"out of memory; {advice}") from error
+        gpu = "out of memory" in str(error) or "_STATUS_ALLOC_FAILED" in str(error)
+        if not gpu and type(error).__name__ != "OutOfMemoryError":
+            raise
+        raise DgprotoError(
+            f"the GPU is out of memory; run fewer jobs on it, {advice}, or drop --data_on_device"
+        ) from error
+
+
 def exit_code_of(command: Callable[[], int | None]) -> int:
     """Run a command, and turn the failures that are no bug of ours into a line and an exit code."""
     try:
-        return command() or 0
+        with explaining_memory():
+            return command() or 0
     except BrokenPipeError:  # as in `| head`
         return 141
     except (DgprotoError, OSError) as error:

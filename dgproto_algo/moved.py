@@ -39,6 +39,8 @@ NAMES = {
     "hparams.declarations:HPARAMS": "hparams.owners:all_hparams()",
     "plugin.hparams:OUR_KEYS": "plugin.hparams:our_keys()",
     "training.log:Curve": "callbacks.logs:Curve",
+    "training.run:choose_device": "training.devices:choose_device",
+    "training.speed:set_precision": "training.precision:set_precision",
     "training.weights:wearing": "training.weights:using_weights",
 }
 _PACKAGE = "dgproto_algo."

@@ -1,6 +1,7 @@
 """Run what a plan still lacks."""
 
 import contextlib
+import os
 import shlex
 import signal
 import threading
@@ -13,8 +14,8 @@ from dgproto_algo.results.ensemble import members_retrained, score_ensemble
 from dgproto_algo.results.setting import pairs_text
 from dgproto_algo.runs.files import RunFolder, read_json
 from dgproto_algo.runs.provenance import caveats_of
-from sweeps import preflight
-from sweeps.launchers import Options, launcher_module
+from sweeps import pool, preflight
+from sweeps.launchers import Options, launcher_module, local
 from sweeps.launchers.on_slurm import in_queue
 from sweeps.plan import Job, Plan, train_flags
 from sweeps.status import job_status, status_text
@@ -57,10 +58,20 @@ def _is_scored(folder: RunFolder, members: list[Job]) -> bool:
 
 def launch(plan: Plan, options: Options) -> int:
     """Check every job, run those that are not done, and return 1 if any of them failed."""
+    try:
+        return _launch(plan, options)
+    finally:
+        pool.close_idle()
+
+
+def _launch(plan: Plan, options: Options) -> int:
     launcher = launcher_module(options.launcher)
     jobs = list(plan.jobs.values())
     todo = [job for job in jobs if not job.folder.done.exists()]
     preflight.check_disk(todo, options.output_dir)
+    on_cluster = options.launcher == "slurm" or options.ray_address or "RAY_ADDRESS" in os.environ
+    if todo and (launcher is local or not on_cluster):
+        local.check_device(options)
     print(f"Checking {len(jobs)} jobs; {len(todo)} are left to run", flush=True)
     preflight.check_jobs(jobs)
     tasks = [

@@ -50,9 +50,13 @@ def check_jobs(jobs: Sequence[Job]) -> None:
     This loads each dataset and builds each network once, which also fills the caches of images
     and weights before any GPU waits for them.
     """
-    from dgproto_algo.data.dataset import DomainData
-    from dgproto_algo.training.run import Run, choose_device
+    import torch
 
+    from dgproto_algo.data.dataset import DomainData
+    from dgproto_algo.training.precision import resolve_precision
+    from dgproto_algo.training.run import Run
+
+    cpu = torch.device("cpu")
     loaded: dict[object, DomainData] = {}
     built = set()
     outdated: dict[str, list[str]] = defaultdict(list)
@@ -62,7 +66,9 @@ def check_jobs(jobs: Sequence[Job]) -> None:
         decoding = hparams["image_size"], hparams["pixel_range"], config.source_flags()
         source = config.dataset, repr(decoding), info.generated and config.trial_seed
         with _naming(job):
-            run = Run.prepare(config, hparams, loaded.get(source))
+            run = Run.prepare(
+                config, resolve_precision(hparams, cpu, job.folder), loaded.get(source)
+            )
             loaded[source] = run.data
             if info.domains and len(info.domains) != len(run.data.domains):
                 raise UserError(
@@ -87,7 +93,7 @@ def check_jobs(jobs: Sequence[Job]) -> None:
             )
             network = config.algorithm, *(hparams[key] for key in keys)
             if network not in built and not job.folder.done.exists():
-                run.build(choose_device("cpu"), config.hparams_and_factory()[1])
+                run.build(cpu, config.hparams_and_factory()[1])
                 built.add(network)
     for revisions, names in outdated.items():
         if revisions:

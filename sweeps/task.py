@@ -3,17 +3,14 @@
 import contextlib
 import os
 import signal
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import IO
 
 from dgproto_algo.runs.files import RunFolder
+from sweeps import pool
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 1
 
 
 @dataclass
@@ -25,17 +22,16 @@ class Task:
     threads: int
     retries: int
     stopping: bool = False
-    _child: "subprocess.Popen[bytes] | None" = None
+    _child: pool.Worker | None = None
 
     def run(self, environment: Mapping[str, str] | None = None) -> bool:
         """Return whether the run is done."""
         folder = RunFolder(self.output_dir)
-        threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(self.threads))
-        environment = {**os.environ, **threads, **(environment or {})}
+        environment = job_environment(self.threads, environment or {})
         attempts = 0
         while not self.stopping:
             if folder.is_locked():  # by an earlier launch's job, which may yet finish it
-                time.sleep(_POLL_SECONDS * 10)
+                time.sleep(_POLL_SECONDS)
                 continue
             if folder.done.exists():
                 break
@@ -56,18 +52,18 @@ class Task:
             self._child.stdin.close()
 
     def _attempt(self, environment: dict[str, str]) -> tuple[int, str]:
-        # The run keeps its own logs. This one catches what comes before them, or from a crash.
-        with tempfile.TemporaryFile() as errors:
-            command = [sys.executable, "-m", "sweeps.worker", *self.flags]
-            streams = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": errors}
-            with subprocess.Popen(command, env=environment, **streams) as child:  # type: ignore[call-overload]
-                self._child = child
-                while child.poll() is None:
-                    if self.stopping:
-                        self.stop()
-                    time.sleep(_POLL_SECONDS)
+        with pool.borrowed(environment) as worker:
+            self._child = worker
+            if self.stopping:
+                self.stop()
+            code, errors = worker.run(self.flags)
             self._child = None
-            return child.returncode, _cause(child.returncode, errors)
+        return code, _cause(code, errors)
+
+
+def job_environment(threads: int, more: Mapping[str, str]) -> dict[str, str]:
+    limits = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
+    return {**os.environ, **limits, **more}
 
 
 def record_failure(folder: RunFolder, cause: str) -> None:
@@ -76,11 +72,10 @@ def record_failure(folder: RunFolder, cause: str) -> None:
         folder.failure.write_text(cause + "\n", "utf-8")
 
 
-def _cause(code: int, errors: IO[bytes]) -> str:
+def _cause(code: int, errors: str) -> str:
     if code < 0:
         memory = " (out of memory?)" if -code == signal.SIGKILL else ""
         return f"killed by {signal.Signals(-code).name}{memory}"
-    errors.seek(max(errors.seek(0, os.SEEK_END) - 8000, 0))
-    lines = errors.read().decode(errors="replace").strip().splitlines()
+    lines = errors.strip().splitlines()
     named = [line for line in lines if line.startswith("error: ") or "Error: " in line]
     return (named or lines or [f"exit code {code}"])[-1].removeprefix("error: ")

@@ -1,21 +1,65 @@
 """``dgproto train`` as a launcher's child: when its standard input closes, it saves and stops.
 
 The system closes that pipe however the launcher dies, so no job is ever left running unwatched.
+
+With ``--serve`` it imports the libraries once, and then forks a process for each request on that
+pipe. A job thus starts as a fresh process would after its imports, and its crash ends no other.
 """
 
+import gc
+import json
 import os
 import signal
 import sys
 import threading
+from importlib import import_module
+from typing import NoReturn
 
 from dgproto_algo.cli.main import main
+from dgproto_algo.errors import exit_code_of
+
+# None of these may start CUDA or OpenMP's threads, which do not survive a fork.
+_SHARED = (
+    "dgproto_algo.api",
+    "dgproto_algo.training.runner",
+    "dgproto_algo.backbones.timm_models",
+    "torch._dynamo",  # which every optimiser imports
+)
+_CAN_FORK = sys.platform == "linux"  # macOS's frameworks break in a forked process
 
 
 def _stop_with_the_launcher() -> None:
-    os.read(sys.stdin.fileno(), 1)
+    os.read(0, 1)
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-if __name__ == "__main__":
+def _train(flags: list[str]) -> int:
+    from dgproto_algo.training.devices import refuse_unusable_gpu
+
     threading.Thread(target=_stop_with_the_launcher, daemon=True).start()
-    sys.exit(main(["train", *sys.argv[1:]]))
+    refused = "--device=auto" in flags and exit_code_of(refuse_unusable_gpu)
+    return refused or main(["train", *flags])
+
+
+def _serve() -> NoReturn:
+    """Answer each line, a JSON list of flags, with a line that has the job's exit code."""
+    replies = os.dup(1)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the job, which saves
+    for module in _SHARED if _CAN_FORK else ():
+        import_module(module)
+    gc.freeze()  # or each job's collector would copy all those objects' pages
+    for line in sys.stdin:
+        flags = json.loads(line)
+        if not (job := os.fork()):
+            os.close(replies)
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            if not _CAN_FORK:
+                os.execv(sys.executable, [sys.executable, "-m", "sweeps.worker", *flags])
+            sys.exit(_train(flags))
+        os.write(replies, b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(job, 0)[1]))
+    os._exit(0)  # it has nothing to save
+
+
+if __name__ == "__main__":
+    sys.exit(_serve() if sys.argv[1:] == ["--serve"] else _train(sys.argv[1:]))

@@ -74,6 +74,11 @@ class Backbone(nn.Module):
     def all_frozen(self) -> bool:
         return self.frozen_stages == len(self.widths)
 
+    def frozen_layers(self) -> list[nn.Module]:
+        return [
+            layer for stage in [*self.stages().values()][: self.frozen_stages] for layer in stage
+        ]
+
     def forward(self, x: Tensor, after_stage: StageHook | None = None) -> Tensor:
         """Return the feature map. ``after_stage(i, output)`` may replace stage i's output."""
         return self._run(x, self.frozen_stages if self.skips_frozen else 0, None, after_stage)

@@ -15,8 +15,8 @@ from dgproto_algo.inference.trained import TrainedModel
 from dgproto_algo.runs.files import Record
 from dgproto_algo.training.evaluation import Evaluator
 from dgproto_algo.training.features import use_cached_features
+from dgproto_algo.training.precision import set_precision
 from dgproto_algo.training.run import Run
-from dgproto_algo.training.speed import set_precision
 from dgproto_algo.training.tensorfiles import load_tensors
 
 COLUMNS = ("domain", "index", "path", "label", "suggested", "score", "flagged")

@@ -59,7 +59,7 @@ def _title(folder: RunFolder, settings: Record) -> str:
 
 def _model(path: str, args: argparse.Namespace) -> Any:
     from dgproto_algo.inference.loading import load_model
-    from dgproto_algo.training.run import choose_device
+    from dgproto_algo.training.devices import choose_device
 
     return load_model(path, args.selection).to(choose_device(args.device))
 

@@ -34,7 +34,8 @@ def run(args: argparse.Namespace) -> None:
     from dgproto_algo.backbones import starts_pretrained
     from dgproto_algo.cleaning import suspects
     from dgproto_algo.inference.loading import load_model
-    from dgproto_algo.training.run import Run, choose_device
+    from dgproto_algo.training.devices import choose_device
+    from dgproto_algo.training.run import Run
 
     device, model = choose_device(args.device), None
     if args.selection or not ("cleaning" in summary or starts_pretrained(summary["hparams"])):

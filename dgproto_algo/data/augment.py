@@ -116,6 +116,8 @@ def _crop(images: Tensor, scale: Tensor, centre: Tensor) -> Tensor:
     xs, ys = (centre[:, :, None] + scale[:, :, None] * ticks).unbind(dim=1)
     grid = torch.stack(torch.broadcast_tensors(xs[:, None, :], ys[:, :, None]), dim=3)
     x = images.permute(0, 3, 1, 2).float()
+    if x.device.type == "mps":  # which has "border" only in recent releases of torch
+        return F.grid_sample(x, grid.clamp(1 / side - 1, 1 - 1 / side), align_corners=False)
     return F.grid_sample(x, grid, padding_mode="border", align_corners=False)
 
 

@@ -108,10 +108,11 @@ _BACKBONE = [
            "Give the classifier a ViT's class token beside the mean of its patch tokens."),
     Hparam("map_size", None, optional(integer(1)),
            "Average the feature map down to at most this side, which shrinks cached features."),
-    Hparam("precision", "default", one_of("default", "fp32", "tf32", "bf16"),
+    Hparam("precision", "default", one_of("default", "fp32", "tf32", "bf16", "auto"),
            "`default` is PyTorch's and DomainBed's: float32, with TF32 convolutions on recent "
            "GPUs. `fp32` allows no TF32, and `tf32` also in matrix products. `bf16` runs the "
-           "backbone under autocast; heads, losses and prototypes stay in float32.",
+           "backbone under autocast; heads, losses and prototypes stay in float32. `auto` is "
+           "`bf16` where the hardware has it, and else `default`.",
            scope=Scope.RUNNER),
 ]
 

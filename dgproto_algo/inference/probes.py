@@ -10,6 +10,7 @@ from dgproto_algo.errors import UserError
 from dgproto_algo.inference.trained import TrainedModel
 from dgproto_algo.runs.files import Record, RunFolder
 from dgproto_algo.training.evaluation import batch_plan
+from dgproto_algo.training.precision import using_precision
 from dgproto_algo.training.run import Run
 
 
@@ -27,7 +28,8 @@ def held_out_features(
     device = next(model.parameters()).device
     images, features = Images(data, model.mean, model.std, device), []
     batches = batch_plan(model.algorithm, len(indices), device)
-    with model.algorithm.classifier.register_forward_pre_hook(lambda _, x: features.append(x[0])):
+    hook = model.algorithm.classifier.register_forward_pre_hook(lambda _, x: features.append(x[0]))
+    with hook, using_precision(model.precision):
         for batch in batches:
             model(images[indices[batch]])
     return torch.cat(features).cpu().numpy(), data.truth[indices[np.concatenate(batches)]]
@@ -39,6 +41,7 @@ def spatial_attention(model: TrainedModel, pixels: Any) -> tuple[Any, Any]:
     cbam, gates = getattr(model.algorithm, "cbam", None), []
     if cbam is None:
         raise UserError(f"{model.algorithm.name} has no CBAM; attention is ProtoCollab's")
-    with cbam.spatial.register_forward_hook(lambda _, x, out: gates.append(2 * out.sigmoid())):
+    hook = cbam.spatial.register_forward_hook(lambda _, x, out: gates.append(2 * out.sigmoid()))
+    with hook, using_precision(model.precision):
         logits = model(model.from_pixels(pixels).to(cbam.spatial.weight.device))
     return gates[0][:, 0].cpu().numpy(), logits.softmax(dim=1).cpu().numpy()

@@ -15,6 +15,7 @@ from dgproto_algo.data.depth import PixelRange
 from dgproto_algo.data.feed import normalise
 from dgproto_algo.errors import UserError, warn
 from dgproto_algo.training.evaluation import batch_plan
+from dgproto_algo.training.precision import using_precision
 
 Source = str | os.PathLike[str] | Image.Image
 
@@ -26,6 +27,8 @@ class TrainedModel(nn.Module):
         classes: the name of each output.
         selection: which of the run's models this is.
         batch_dependent: whether a prediction depends on the rest of its batch, as ARM's does.
+        precision: the run's. :meth:`classify` also follows it in the use of TF32, which for a
+            direct call is left to PyTorch's global switches.
     """
 
     def __init__(
@@ -42,6 +45,7 @@ class TrainedModel(nn.Module):
         self.input_shape, self.batch_dependent = algorithm.input_shape, algorithm.batch_dependent
         self.mean, self.std = map(tuple, normalisation)
         self.as_seen, self.pixel_range = as_seen, pixel_range
+        self.precision: str = algorithm.hparams["precision"]
         self.eval()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -79,7 +83,7 @@ class TrainedModel(nn.Module):
                 else:
                     faults[str(files[index])] = fault
             if readable:
-                with torch.no_grad():
+                with torch.no_grad(), using_precision(self.precision):
                     x = self.from_pixels(np.stack(list(readable.values()))).to(device)
                     chances, labels = self(x).softmax(dim=1).max(dim=1)
                 for index, label, chance in zip(

@@ -79,8 +79,7 @@ def _key(run: Run, backbone: Backbone, device: torch.device) -> str:
     digest = hashlib.sha256(ascii(facts).encode())
     if dataset_info(run.config.dataset).generated:  # all trials share their fingerprint
         digest.update(np.ascontiguousarray(run.data.pixels).data)
-    for layers in list(backbone.stages().values())[: backbone.frozen_stages]:
-        for layer in layers:
-            for tensor in layer.state_dict().values():
-                digest.update(tensor.cpu().numpy().tobytes())
+    for layer in backbone.frozen_layers():
+        for tensor in layer.state_dict().values():
+            digest.update(np.ascontiguousarray(tensor.cpu().numpy()).data)
     return digest.hexdigest()[:16]

@@ -22,6 +22,7 @@ class GraphedStep:
     def __init__(self, step: Step, optimizer: torch.optim.Optimizer) -> None:
         self._step, self._warm_ups_left = step, WARM_UP_STEPS
         self._inputs: list[Tensor] = []
+        self._stream: torch.cuda.Stream | None = None
         self._replay: Callable[[], Terms] | None = None
         for group in optimizer.param_groups:
             group["capturable"] = True
@@ -31,16 +32,17 @@ class GraphedStep:
             self._warm_ups_left -= 1
             return self._warm_up(inputs)
         if self._replay is None:
-            self._inputs = [torch.empty_like(tensor) for tensor in inputs]
+            self._inputs = [tensor.clone() for tensor in inputs]
             self._replay = self._capture(self._inputs)
         for fixed, tensor in zip(self._inputs, inputs, strict=True):
             fixed.copy_(tensor)
         return self._replay()
 
     def _warm_up(self, inputs: list[Tensor]) -> Terms:
-        """PyTorch requires these steps on a side stream."""
+        """Use the capture's stream: cuBLAS's workspaces and autograd's nodes belong to one."""
+        self._stream = self._stream or torch.cuda.Stream()
         torch.cuda.synchronize()
-        with torch.cuda.stream(torch.cuda.Stream()):
+        with torch.cuda.stream(self._stream):
             terms = self._step(inputs)
         torch.cuda.synchronize()
         return terms
@@ -48,7 +50,7 @@ class GraphedStep:
     def _capture(self, inputs: list[Tensor]) -> Callable[[], Terms]:
         graph = torch.cuda.CUDAGraph()
         # The prefetching thread may pin memory meanwhile, which the default mode forbids.
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
             terms = self._step(inputs)
 
         def replay() -> Terms:

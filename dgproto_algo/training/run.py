@@ -32,14 +32,17 @@ from dgproto_algo.hparams import Hparams
 from dgproto_algo.hparams.declarations import SHARED
 from dgproto_algo.hparams.resolve import declared_values, search_seed
 from dgproto_algo.machine import bytes_text, cache_home, memory_bytes
+from dgproto_algo.moved import forwarding
 from dgproto_algo.plugins import code_digests
 from dgproto_algo.runs.config import IDENTITY, RunConfig, held_out_indices
 from dgproto_algo.runs.declared import declared_now
 from dgproto_algo.runs.files import Record, RunFolder
 from dgproto_algo.runs.provenance import Revisions, needing_plugins, revision_text, revisions_of
 from dgproto_algo.runs.summary import Settings
-from dgproto_algo.training.speed import set_precision
+from dgproto_algo.training.precision import set_precision
 from noise_protocols.registry import REGISTERED
+
+__getattr__ = forwarding(__name__)
 
 # Takes DomainBed's four arguments, and returns a module with Trainable's step() and predict().
 Factory = Callable[[tuple[int, int, int], int, int, Hparams], Any]
@@ -258,19 +261,6 @@ def _check_domains(name: str, splits: Splits, data: DomainData) -> None:
 
 def backbone_of(algorithm: torch.nn.Module) -> Backbone:
     return next(module for module in algorithm.modules() if isinstance(module, Backbone))
-
-
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.device(name)
-    if device.type == "cuda":
-        if (device.index or 0) >= torch.cuda.device_count():
-            raise UserError(f"--device {name}: PyTorch sees {torch.cuda.device_count()} GPUs")
-        torch.cuda.set_device(device.index or 0)
-    if device.type == "mps" and not torch.backends.mps.is_available():
-        raise UserError("--device mps: PyTorch sees no Apple GPU")
-    return device
 
 
 def _identity(settings: Mapping[str, Any]) -> dict[str, Any]:

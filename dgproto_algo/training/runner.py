@@ -14,20 +14,22 @@ from dgproto_algo.algorithm import Algorithm, Trainable
 from dgproto_algo.caveats import recording_caveats
 from dgproto_algo.data.feed import Feed
 from dgproto_algo.data.splits import changed_labels
-from dgproto_algo.errors import DgprotoError, UserError, some, warn
+from dgproto_algo.errors import UserError, explaining_memory, some, warn
 from dgproto_algo.hparams import Hparams
 from dgproto_algo.machine import keep_freed_memory
 from dgproto_algo.runs.closing import closing_table
 from dgproto_algo.runs.config import RunConfig
-from dgproto_algo.runs.files import read_json
+from dgproto_algo.runs.files import RunFolder, read_json
 from dgproto_algo.runs.summary import Summary, read_summary
 from dgproto_algo.training.console import teed_console
+from dgproto_algo.training.devices import choose_device
 from dgproto_algo.training.features import use_cached_features
 from dgproto_algo.training.finish import finish
 from dgproto_algo.training.log import tensorboard_writer_class
 from dgproto_algo.training.loop import Trainer
+from dgproto_algo.training.precision import advise_on_precision, resolve_precision, using_precision
 from dgproto_algo.training.resume import Stopped, random_state, restore_random_state
-from dgproto_algo.training.run import Factory, Run, backbone_of, choose_device
+from dgproto_algo.training.run import Factory, Run, backbone_of
 from dgproto_algo.training.speed import check_switches, keep_compiled_code
 from dgproto_algo.training.tensorfiles import load_state
 
@@ -35,6 +37,7 @@ from dgproto_algo.training.tensorfiles import load_state
 _TURN = threading.RLock()
 
 
+@explaining_memory()
 def train(
     config: RunConfig,
     hparams: Hparams | None = None,
@@ -57,6 +60,7 @@ def train(
     if hparams is None:
         hparams = config.resolved_hparams()
     device = choose_device(config.device)
+    hparams = resolve_precision(hparams, device, RunFolder(config.output_dir))
     check_switches(config, device, hparams["precision"])
     if config.compile:
         keep_compiled_code(config)
@@ -86,15 +90,15 @@ def train(
 @contextlib.contextmanager
 def _global_state_kept() -> Iterator[None]:
     """Leave the caller's random generators and PyTorch's switches as they were."""
-    cpu, cudnn, matmul = torch.device("cpu"), torch.backends.cudnn, torch.backends.cuda.matmul
+    cpu, cudnn = torch.device("cpu"), torch.backends.cudnn
     generators = random_state(cpu)
-    switches = cudnn.deterministic, cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32
+    switches = cudnn.deterministic, cudnn.benchmark
     try:
-        with torch.enable_grad():
+        with torch.enable_grad(), using_precision("default"):
             yield
     finally:
         restore_random_state(generators, cpu)
-        cudnn.deterministic, cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = switches
+        cudnn.deterministic, cudnn.benchmark = switches
 
 
 def _finished_summary(run: Run) -> Summary | None:
@@ -148,6 +152,7 @@ def _trainer(run: Run, algorithm: Trainable, feed: Feed) -> Trainer:
         # Features must come from the saved frozen layers, which a new start need not repeat.
         algorithm.load_state_dict(state["model"])
     use_cached_features(run, algorithm, feed)
+    advise_on_precision(run.config, backbone_of(algorithm), feed.images.device)
     trainer = Trainer(run, algorithm, feed)
     if state is not None:
         trainer.restore(state)
@@ -162,15 +167,6 @@ def _train_to_end(trainer: Trainer) -> Summary:
         try:
             trainer.train()
             return finish(trainer)
-        except torch.OutOfMemoryError as error:
-            raise DgprotoError(
-                "the GPU is out of memory; lower batch_size or image_size, run fewer jobs on it, "
-                "or drop --data_on_device"
-            ) from error
-        except (MemoryError, RuntimeError) as error:
-            if isinstance(error, RuntimeError) and "DefaultCPUAllocator" not in str(error):
-                raise
-            raise DgprotoError("out of memory; lower batch_size or image_size") from error
         except Stopped as stop:
             if not trainer.resumable:
                 raise Stopped(stop.number, "; this algorithm will start over") from None

@@ -12,17 +12,13 @@ from dgproto_algo.algorithm import Algorithm, Trainable
 from dgproto_algo.data.feed import Feed
 from dgproto_algo.errors import UserError
 from dgproto_algo.machine import bytes_text, cache_home, memory_bytes
+from dgproto_algo.moved import forwarding
 from dgproto_algo.runs.config import RunConfig
+
+__getattr__ = forwarding(__name__)
 
 Fetch = Callable[[int], list[Tensor]]
 
-# Whether convolutions, and whether matrix products, may use TF32. "default" is PyTorch's.
-_TF32 = {
-    "default": (True, False),
-    "fp32": (False, False),
-    "tf32": (True, True),
-    "bf16": (True, False),
-}
 RESIDENT_SHARE = 0.4  # of the device's free memory; the rest is for training, and for other jobs
 
 
@@ -30,11 +26,6 @@ def check_switches(config: RunConfig, device: torch.device, precision: str) -> N
     if device.type != "cuda" and (config.cuda_graph or precision == "tf32"):
         switch = "--cuda_graph" if config.cuda_graph else 'precision "tf32"'
         raise UserError(f"{switch} needs a CUDA device, and this run is on {device}")
-
-
-def set_precision(precision: str) -> None:
-    """Set PyTorch's global switches. Autocast is the backbone's own business."""
-    torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = _TF32[precision]
 
 
 def keep_compiled_code(config: RunConfig) -> None:

@@ -39,12 +39,18 @@ def save_tensors(
         partial.chmod(folder.path.stat().st_mode & 0o666)  # safetensors makes private files
 
 
+def _moved(tensor: Tensor, device: str) -> Tensor:
+    """An Apple GPU has no float64, so such a tensor was the host's."""
+    stays = device.startswith("mps") and tensor.dtype == torch.float64
+    return tensor.to("cpu" if stays else device, copy=True)
+
+
 def load_tensors(path: Path, device: str = "cpu") -> tuple[dict[str, Tensor], dict[str, Any]]:
     try:
         with safe_open(path, "pt") as file:
             metadata = json.loads((file.metadata() or {}).get("dgproto", "{}"))
             names = file.keys()
-            tensors = {name: file.get_tensor(name).to(device, copy=True) for name in names}
+            tensors = {name: _moved(file.get_tensor(name), device) for name in names}
     except (SafetensorError, OSError, ValueError) as error:
         raise UserError(f"cannot read {path}: {error}") from error
     return tensors, check_format(metadata, path)

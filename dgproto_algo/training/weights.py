@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dgproto_algo.backbones import Backbone
 from dgproto_algo.moved import forwarding
 
 __getattr__ = forwarding(__name__)
@@ -16,7 +17,16 @@ Weights = dict[str, Tensor]
 
 
 def snapshot(model: nn.Module) -> Weights:
-    return {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    """Copy the state, except for layers that never run because their output is cached."""
+    idle = {
+        id(tensor)
+        for backbone in model.modules()
+        if isinstance(backbone, Backbone) and backbone.skips_frozen
+        for layer in backbone.frozen_layers()
+        for tensor in layer.parameters()
+    }
+    state = model.state_dict(keep_vars=True)
+    return {name: t.detach() if id(t) in idle else t.detach().clone() for name, t in state.items()}
 
 
 def trainable(model: nn.Module) -> Weights:

@@ -2,6 +2,9 @@
 
 import os
 import queue
+import re
+import shutil
+import subprocess
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
@@ -18,17 +21,43 @@ def visible_gpus() -> list[str]:
     import torch
 
     count, chosen = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    return chosen.split(",")[:count] if chosen else [str(index) for index in range(count)]
+    if chosen is None:
+        return _mig_devices() or [str(index) for index in range(count)]
+    names = [name.strip() for name in chosen.split(",")]
+    # A process sees only one MIG device, so PyTorch counts one however many are named.
+    return [name for name in names if name.startswith("MIG-")] or names[:count]
+
+
+def _mig_devices() -> list[str]:
+    """If any GPU is split, return every MIG device and every whole GPU."""
+    if not shutil.which("nvidia-smi"):
+        return []
+    listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False)
+    cards = [re.findall(r"UUID: ([^)\s]+)", card) for card in listed.stdout.split("\nGPU ")]
+    is_split = any(len(names) > 1 for names in cards)
+    return [name for names in cards for name in names[1:] or names] if is_split else []
+
+
+def check_device(options: Options) -> None:
+    """Refuse, before any data is read, a sweep that would miss this machine's GPU."""
+    from dgproto_algo.training.devices import refuse_unusable_gpu
+
+    if options.device in ("auto", "cuda"):
+        refuse_unusable_gpu()
 
 
 def slots(options: Options) -> list[dict[str, str]]:
     """Return the environment of each job that runs at one time."""
+    import torch
+
     gpus = visible_gpus() if options.device in ("auto", "cuda") else []
     if gpus:
         count = options.jobs or len(gpus) * options.jobs_per_gpu
         return [{"CUDA_VISIBLE_DEVICES": gpus[index % len(gpus)]} for index in range(count)]
     if options.device == "cuda":
         raise UserError("--device cuda: PyTorch sees no GPU")
+    if options.device == "mps" or (options.device == "auto" and torch.backends.mps.is_available()):
+        return [{}] * (options.jobs or options.jobs_per_gpu)
     fitting = min(usable_cores() // options.cpus_per_job, memory_bytes() // _MEMORY_PER_CPU_JOB)
     return [{}] * (options.jobs or max(fitting, 1))
 

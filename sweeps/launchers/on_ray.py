@@ -64,7 +64,8 @@ def run(tasks: Sequence[Task], options: Options) -> Iterator[Task]:
         on_gpu = options.device == "cuda" or (options.device == "auto" and cluster.get("GPU"))
         if options.device == "cuda" and not cluster.get("GPU"):
             print("The cluster has no GPU yet; jobs wait for one", flush=True)
-        remote = ray.remote(_run_task).options(
+        # By default Ray ends a worker that had a GPU, and so ours, after each job.
+        remote = ray.remote(max_calls=0)(_run_task).options(
             num_cpus=options.cpus_per_job,
             num_gpus=1 / options.jobs_per_gpu if on_gpu else 0,
             max_retries=options.retries,  # for a lost worker or node; the run then resumes

@@ -19,7 +19,7 @@ from sweeps.cli import main
 from sweeps.launchers import Options, local, on_slurm
 from sweeps.plan import train_flags
 from sweeps.task import Task
-from tests.support import EXAMPLES
+from tests.support import EXAMPLES, plugin, python
 
 # A plugin's algorithm, which each launcher's jobs must import for themselves.
 GRID = f"""
@@ -86,8 +86,8 @@ def test_it_survives_killing_a_worker_and_the_launcher(launcher, unbroken, tmp_p
 
     first = psutil.Popen(command, env=environment)
     saved = wait_for(lambda: next(tmp_path.glob("*/*/resume.safetensors"), None))
-    victim = next(c for c in workers(first) if f"--output_dir={saved.parent}" in _cmdline(c))
-    (victim.parent() if launcher == "ray" else victim).kill()
+    victim = next(c for c in workers(first) if _holds(c, saved.parent))
+    (victim.parent().parent() if launcher == "ray" else victim).kill()
     wait_for(lambda: "Resuming" in (saved.parent / "out.txt").read_text())
     orphans = first.children(recursive=True)
     first.kill()
@@ -103,6 +103,13 @@ def test_it_survives_killing_a_worker_and_the_launcher(launcher, unbroken, tmp_p
             process.kill()
 
 
+def _holds(process, folder):
+    try:
+        return any(file.path.startswith(str(folder)) for file in process.open_files())
+    except psutil.Error:
+        return False
+
+
 def _cmdline(process):
     try:
         return process.cmdline()
@@ -116,6 +123,43 @@ def test_one_failure_stops_nothing_else_and_shows(tmp_path, capsys):
     assert main(words("launch", tmp_path, grid=grid)) == 1
     output = capsys.readouterr().out
     assert "1 done, 0 running, 1 failed" in output and "training diverged" in output
+
+
+@pytest.mark.slow
+def test_a_worker_outlives_a_crash_and_its_jobs_equal_runs_by_themselves(tmp_path, capsys):
+    text = f"""import os, torch
+import dgproto_algo as dg
+@dg.register_algorithm
+class Crash(dg.ERM):
+    defaults = {{"crash": False}}
+    def step(self, batch):
+        with open({str(tmp_path / "parents")!r}, "a") as file:
+            print(os.getppid(), torch.get_num_threads(), torch.get_default_dtype(), file=file)
+        if self.hparams["crash"]:
+            torch.set_default_dtype(torch.float64)
+            os.abort()
+        return super().step(batch)
+"""
+    grid = f"""plugins = '{plugin(tmp_path, text)}'
+datasets = "RotatedDigits"
+algorithms = "Crash"
+trials = 1
+test_envs = [1]
+steps = 3
+vary = {{ crash = [true, false], lr = [1e-3, 2e-3] }}"""
+    more = "--jobs", "1", "--retries", "0", "--cpus_per_job", "2"
+    assert main(words("launch", tmp_path, *more, grid=grid)) == 1
+    output = capsys.readouterr().out
+    assert "2 done, 0 running, 2 failed" in output and "killed by SIGABRT" in output
+    assert len(set((tmp_path / "parents").read_text().splitlines())) == 1
+    last = max(tmp_path.glob("*/*/summary.json"), key=os.path.getmtime).parent
+    args = json.loads((last / "run.json").read_text())["args"] | {"output_dir": str(tmp_path / "a")}
+    threads = {"OMP_NUM_THREADS": 2, "MKL_NUM_THREADS": 2}
+    python(
+        "-m", "dgproto_algo", "train", *train_flags(RunConfig(**args)), cwd=tmp_path, env=threads
+    )
+    for name in ("selected.safetensors", "logits.safetensors"):
+        assert (last / name).read_bytes() == (tmp_path / "a" / name).read_bytes()
 
 
 def test_every_job_is_checked_before_the_first_starts(tmp_path, capsys):

@@ -1,0 +1,153 @@
+"""Test every switch on this machine's GPU, and write one report: ``make gpu-check``.
+
+Each measurement is a process of its own, under one deadline. Without a GPU it is a rehearsal at a
+small size, which shows only that the check itself works.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import platform
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dgproto_algo import __version__
+from dgproto_algo.machine import usable_cores
+from dgproto_algo.training.devices import unusable_gpu
+
+ROOT = Path(__file__).parent.parent
+SECONDS, TEST_SECONDS, SETTING_SECONDS = 450, 200, 90
+# The largest gap to the eager loss curve that passes, as a share of that curve's range.
+TOLERANCES = {
+    "prefetch": 0.01,
+    "data_on_device": 0.01,
+    "cuda_graph": 0.02,
+    "tf32": 0.1,
+    "bf16": 0.25,
+    "bf16+data_on_device+cuda_graph": 0.25,
+    "compile": 0.1,
+    "bf16+data_on_device+compile+cuda_graph": 0.25,
+}
+TARGET_RATIO, TARGET_SECONDS = 4, 40  # on an H100
+
+
+class Check:
+    def __init__(self, device: str) -> None:
+        self.device, self.deadline = device, time.monotonic() + SECONDS
+        self.failures: dict[str, str] = {}
+
+    def python(self, name: str, words: list[str], limit: float) -> str:
+        """Return the output, or note the failure and return nothing."""
+        limit = max(min(limit, self.deadline - time.monotonic()), 0)
+        print(f"Running {name}", file=sys.stderr, flush=True)
+        with subprocess.Popen(
+            [sys.executable, "-m", *words],
+            cwd=ROOT,
+            env=os.environ | {"HF_HUB_OFFLINE": "1"},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+            start_new_session=True,
+        ) as child:
+            try:
+                output = child.communicate(timeout=limit)[0]
+            except subprocess.TimeoutExpired:
+                os.killpg(child.pid, signal.SIGKILL)
+                output = f"{child.communicate()[0]}\nNot finished in {limit:.0f} s."
+            finally:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(child.pid, signal.SIGKILL)
+        if child.returncode:
+            self.failures[name] = output[-6000:].strip()
+            return ""
+        self.failures.pop(name, None)
+        return output
+
+    def measure(self, setting: str, limit: float = SETTING_SECONDS, whole: bool = False) -> Any:
+        words = ["benchmarks.gpu_steps", self.device, setting, *["--whole"] * whole]
+        lines = self.python("a whole run" if whole else setting, words, limit).splitlines()
+        return next((json.loads(line) for line in reversed(lines) if line.startswith('{"')), {})
+
+    def tests(self, settings: list[str]) -> str:
+        """Run the tests and, as nothing is timed yet, fill the compiler's cache meanwhile."""
+        workers = str(max(min(usable_cores() // 2, 4), 1))
+        words = ["pytest", "-q", "--tb=short", "-m", "gpu", "-n", workers, "tests/training"]
+        with ThreadPoolExecutor() as pool:
+            for setting in (setting for setting in settings if "compile" in setting):
+                pool.submit(self.measure, setting, TEST_SECONDS)
+            output = self.python("the GPU tests", words, TEST_SECONDS)
+        return output.strip().rpartition("\n")[2] or "FAILED"
+
+
+def curve_gap(losses: list[float], eager: list[float]) -> float:
+    gaps = torch.tensor(losses) - torch.tensor(eager)
+    return gaps.abs().max().item() / (max(eager) - min(eager))  # NaN if any loss is
+
+
+def switch_table(check: Check, settings: list[str]) -> tuple[list[str], dict[str, float]]:
+    """Return the table, and the speed over plain PyTorch's of each setting that passed."""
+    lines = ["| Setting | Step | Speed over plain PyTorch | Gap to the eager curve | Verdict |"]
+    lines.append("|---|--:|--:|--:|---|")
+    found: dict[str, Any] = {}
+    passed = {}
+    for name in ("plain", "eager", *settings):
+        found[name] = own = check.measure(name)
+        if not (own and found["plain"]):
+            lines.append(f"| {name} | | | | FAILED |")
+            continue
+        ratio, eager = found["plain"]["step"] / own["step"], found.get("eager")
+        gap = curve_gap(own["losses"], eager["losses"]) if eager else float("nan")
+        if name != "plain" and gap <= TOLERANCES.get(name, 0):
+            passed[name] = ratio
+        elif name != "plain":
+            check.failures[name] = f"losses: {own['losses']}\neager: {eager and eager['losses']}"
+        verdict = (
+            "| " if name == "plain" else f"{gap:.2%} | {'ok' if name in passed else 'FAILED'} "
+        )
+        lines.append(f"| {name} | {1000 * own['step']:.1f} ms | {ratio:.2f}× | {verdict}|")
+    return lines, passed
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path("gpu-check.md"))
+    parser.add_argument("--only", nargs="+", choices=TOLERANCES, help="these settings, no tests")
+    args = parser.parse_args(argv)
+    problem = unusable_gpu()
+    check = Check("cuda" if not problem and torch.cuda.is_available() else "cpu")
+    settings, on_gpu = args.only or list(TOLERANCES), check.device == "cuda"
+    if not on_gpu:
+        settings = [name for name in settings if "cuda_graph" not in name and name != "tf32"]
+    if problem:
+        check.failures["the GPU"] = problem
+    hardware = torch.cuda.get_device_name() if on_gpu else "**no GPU: a rehearsal on the CPU**"
+    versions = f"torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
+    lines = [f"# dgproto {__version__} on {hardware}", ""]
+    lines += [f"{versions}, Python {platform.python_version()}, {platform.platform()}", ""]
+    if not args.only:
+        lines += [f"GPU tests: {check.tests(settings)}", ""]
+    table, passed = switch_table(check, settings)
+    lines += [*table, ""]
+    if best := max(passed, key=passed.__getitem__, default=None):
+        lines.append(f"Fastest: {best}, {passed[best]:.2f}× (target on an H100: {TARGET_RATIO}×).")
+        if run := check.measure(best, SECONDS, whole=True):
+            took = f"{run['steps']:,} steps with validation took {run['seconds']:.0f} s"
+            lines.append(f"{took} (target for 5,001 on an H100: {TARGET_SECONDS} s).")
+    for name, output in check.failures.items():
+        lines += ["", f"## FAILED: {name}", "", "```text", output, "```"]
+    args.output.write_text(report := "\n".join(lines) + "\n", "utf-8")
+    print(f"{report}\nSaved {args.output}")
+    return int(bool(check.failures))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,73 @@
+"""Choose a device, and say why a GPU that is there cannot be used."""
+
+import os
+import warnings
+from pathlib import Path
+
+import torch
+
+from dgproto_algo.errors import UserError, warn
+
+_DEVICE_FILES = Path("/dev")
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        if problem := unusable_gpu():
+            warn(f"{problem}; running on the CPU")
+        on_apple = "mps" if torch.backends.mps.is_available() else "cpu"
+        name = "cuda" if not problem and torch.cuda.is_available() else on_apple
+    device = torch.device(name)
+    if device.type == "cuda":
+        if problem := unusable_gpu():
+            raise UserError(f"--device {name}: {problem}")
+        if (device.index or 0) >= torch.cuda.device_count():
+            raise UserError(f"--device {name}: PyTorch sees {torch.cuda.device_count()} GPUs")
+        torch.cuda.set_device(device.index or 0)
+        _try_a_kernel(device)
+    if device.type == "mps" and not torch.backends.mps.is_available():
+        raise UserError("--device mps: PyTorch sees no Apple GPU")
+    return device
+
+
+def unusable_gpu() -> str | None:
+    """Say what is wrong, if this machine has an NVIDIA GPU that PyTorch cannot start."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    with warnings.catch_warnings(action="ignore"):  # they repeat the error of init()
+        if torch.cuda.is_available():
+            return None
+        # The count comes from the driver's own library, which answers whatever its age.
+        if not (torch.cuda.device_count() or any(_DEVICE_FILES.glob("nvidia[0-9]*"))):
+            return None
+        try:
+            torch.cuda.init()
+        except (RuntimeError, AssertionError) as error:  # the latter from a build without CUDA
+            cause = _first_sentence(error)
+            return f"there is a GPU, but torch {torch.__version__} cannot use it ({cause})"
+    return None
+
+
+def refuse_unusable_gpu() -> None:
+    """A sweep that fell back to the CPU would take weeks, with nobody watching."""
+    if problem := unusable_gpu():
+        raise UserError(
+            f"{problem}; install the build of PyTorch for this driver, or pass --device cpu"
+        )
+
+
+def _try_a_kernel(device: torch.device) -> None:
+    """CUDA also starts on a card for which the installed build has no code."""
+    try:
+        torch.ones(1, device=device).item()
+    except RuntimeError as error:
+        if "out of memory" in str(error):
+            raise
+        raise UserError(
+            f"torch {torch.__version__} cannot use the {torch.cuda.get_device_name()} "
+            f"({_first_sentence(error)}); install a build that can, or pass --device cpu"
+        ) from error
+
+
+def _first_sentence(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].partition(". ")[0]

@@ -1,0 +1,68 @@
+"""The arithmetic of a run: what ``"auto"`` means here, and PyTorch's switches for TF32."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from dgproto_algo.backbones import Backbone
+from dgproto_algo.backbones.small_cnn import SmallCNN
+from dgproto_algo.errors import warn
+from dgproto_algo.hparams import Hparams
+from dgproto_algo.runs.config import RunConfig
+from dgproto_algo.runs.files import RunFolder, read_json
+
+# Whether convolutions, and whether matrix products, may use TF32. "default" is PyTorch's.
+_TF32 = {
+    "default": (True, False),
+    "fp32": (False, False),
+    "tf32": (True, True),
+    "bf16": (True, False),
+}
+_CPU_FEATURES = ("avx512_bf16", "amx_bf16", "bf16")  # the last is Arm's
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Say whether the device computes in bfloat16, and does not merely emulate it."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    return any(map(torch.cpu.get_capabilities().get, _CPU_FEATURES))
+
+
+def resolve_precision(hparams: Hparams, device: torch.device, folder: RunFolder) -> Hparams:
+    """Replace ``"auto"``: by what it meant when the folder's run began, or else by what is fast."""
+    if hparams["precision"] != "auto":
+        return hparams
+    chosen = folder.settings.exists() and read_json(folder.settings)["hparams"]["precision"]
+    if chosen not in ("default", "bf16"):
+        chosen = "bf16" if has_bf16(device) else "default"
+    return hparams | {"precision": chosen}
+
+
+def advise_on_precision(config: RunConfig, backbone: Backbone, device: torch.device) -> None:
+    if backbone.skips_frozen and backbone.all_frozen:
+        return
+    could_choose = "precision" not in config.overrides and not isinstance(backbone, SmallCNN)
+    if backbone.autocast and not has_bf16(device) and device.type != "mps":
+        warn(f"bf16 is emulated on this {device.type} device, and slower than float32")
+    elif could_choose and not backbone.autocast and has_bf16(device):
+        print('Hint: this hardware has bf16; "precision": "auto" may halve the time of a step')
+
+
+def set_precision(precision: str) -> None:
+    """Set PyTorch's global switches. Autocast is the backbone's own business."""
+    switches = _TF32["default" if precision == "auto" else precision]
+    torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = switches
+
+
+@contextlib.contextmanager
+def using_precision(precision: str) -> Iterator[None]:
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    before = cudnn.allow_tf32, matmul.allow_tf32
+    set_precision(precision)
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32, matmul.allow_tf32 = before

@@ -1,0 +1,171 @@
+"""A device that poses as a GPU, computes on the CPU, and refuses what the real one would.
+
+To C++ its tensors lie on ``meta``, so autograd needs no driver. Python sees ``cuda`` or ``mps``.
+A captured graph is a list of operations, replayed on the same tensors with no Python in between.
+"""
+
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import Tag, Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+aten = torch.ops.aten
+CPU, META = torch.device("cpu"), torch.device("meta")
+COPIES = (aten.copy_.default, aten._to_copy.default)
+INDEXING = (aten.index.Tensor, aten.index_put_.default, aten._index_put_impl_.default)
+
+
+class OnDevice(Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls, inner):
+        layout = inner.shape, inner.stride(), inner.storage_offset()
+        with torch._C.DisableTorchFunction():
+            self = Tensor._make_wrapper_subclass(cls, *layout, dtype=inner.dtype, device=META)
+        self.inner = inner
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        raise RuntimeError("this tensor has outlived its device")
+
+
+class Kernels(TorchDispatchMode):
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.graph, self.count = kind, None, 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
+        reads, target = any(isinstance(t, OnDevice) for t in tensors), kwargs.get("device")
+        if not reads and target != META:
+            return func(*args, **kwargs)
+        self.count += 1
+        crosses = (reads and target == CPU) or any(
+            not isinstance(t, OnDevice) and (t.ndim or func in COPIES) for t in tensors
+        )
+        host_indices = func in INDEXING and isinstance(args[0], OnDevice)
+        if crosses and not (func in COPIES or host_indices or target):
+            raise RuntimeError(f"Expected all tensors to be on the same device, in {func}")
+        masked = any(t.dtype == torch.bool for t in tensors[1:])
+        waits = Tag.dynamic_output_shape in func.tags and (masked or func not in INDEXING)
+        if self.graph and (crosses or waits or Tag.data_dependent_output in func.tags):
+            raise RuntimeError(f"operation not permitted when stream is capturing: {func}")
+        inner = tree_map_only(OnDevice, lambda t: t.inner, (args, kwargs))
+        inner[1].update({"device": CPU} if target else {})
+        out = self.graph.record(func, *inner) if self.graph else func(*inner[0], **inner[1])
+        if target == CPU or (func is aten.copy_.default and not isinstance(args[0], OnDevice)):
+            return out
+        if self.kind == "mps" and getattr(out, "dtype", None) == torch.float64:
+            raise TypeError("the MPS framework doesn't support float64")
+        if self.kind == "mps" and func is aten.grid_sampler_2d.default and args[3] == 1:
+            raise RuntimeError("MPS: Unsupported Border padding mode")
+        out = tree_map_only(Tensor, OnDevice, out)
+        return out if out is None else return_and_correct_aliasing(func, args, kwargs, out)
+
+
+class Disguise(TorchFunctionMode):
+    def __init__(self, kind):
+        super().__init__()
+        self.kind = kind
+
+    def hidden(self, value):
+        is_device = isinstance(value, str | torch.device)
+        return META if is_device and str(value) in (self.kind, f"{self.kind}:0") else value
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "")
+        if args and isinstance(args[0], OnDevice):
+            if name == "device":
+                return torch.device(self.kind, 0)
+            if name in ("is_cuda", "is_mps", "is_meta"):
+                return name == f"is_{self.kind}"
+            if name in ("numpy", "__array__", "pin_memory"):
+                raise TypeError(f"can't call {name} on a {self.kind} tensor")
+            if name in ("tolist", "__repr__", "__format__"):
+                return func(args[0].cpu(), *args[1:])
+        if name == "pin_memory":
+            return args[0]
+        if name == "cuda":
+            return args[0].to(META)
+        if func is not torch.device:
+            args, kwargs = tree_map(self.hidden, (args, kwargs or {}))
+        if name in ("tensor", "as_tensor") and kwargs.get("device") == META:
+            return func(*args, **kwargs | {"device": CPU}).to(META)
+        return func(*args, **kwargs or {})
+
+
+class Graph:
+    def __init__(self):
+        self.steps, self.overwritten = [], []
+
+    def record(self, func, args, kwargs):
+        """Run the operation for its shapes, and note what to undo when the capture ends."""
+        for argument, value in zip(func._schema.arguments, args, strict=False):
+            if "running_" in argument.name or (argument.alias_info and argument.is_write):
+                self.overwritten += [(t, t.clone()) for t in tree_leaves(value) if t is not None]
+        out = func(*args, **kwargs)
+        if not func.is_view:
+            self.steps.append((func, args, kwargs, out))
+        return out
+
+    def replay(self):
+        for func, args, kwargs, out in self.steps:
+            for old, new in zip(*map(tree_leaves, (out, func(*args, **kwargs))), strict=True):
+                if old is not new:
+                    old.copy_(new)
+
+
+@contextlib.contextmanager
+def fake_gpu(kind="cuda"):
+    """Yield the kernels, whose ``count`` says how many operations ran on the device."""
+    kernels, streams = Kernels(kind), []
+
+    @contextlib.contextmanager
+    def on_stream(stream):
+        streams.append(stream)
+        yield
+
+    @contextlib.contextmanager
+    def capturing(graph, stream=None, **options):
+        assert streams and set(streams) == {stream}, "warm up on the stream that captures"
+        streams.clear()
+        kernels.graph = graph
+        with torch.random.fork_rng(devices=[]):
+            try:
+                yield
+            finally:
+                kernels.graph = None
+        for tensor, before in reversed(graph.overwritten):
+            tensor.copy_(before)
+
+    answers = {
+        "is_available": True,
+        "device_count": 1,
+        "get_device_name": "Fake GPU",
+        "is_bf16_supported": True,
+        "max_memory_allocated": 0,
+        "mem_get_info": (2**34, 2**34),
+        "get_rng_state": torch.zeros(1, dtype=torch.uint8),  # the CPU's generator serves
+        **dict.fromkeys(["set_device", "synchronize", "set_rng_state"]),
+    }
+    fakes = {name: lambda *a, value=value, **k: value for name, value in answers.items()}
+    fakes |= {"Stream": object, "stream": on_stream, "CUDAGraph": Graph, "graph": capturing}
+    fakes["is_current_stream_capturing"] = lambda: kernels.graph is not None
+    with pytest.MonkeyPatch.context() as patch:
+        for name, fake in fakes.items():
+            patch.setattr(getattr(torch, kind), name, fake, raising=False)
+        stream = SimpleNamespace(is_capturing=fakes["is_current_stream_capturing"])
+        patch.setattr(torch.accelerator, "current_stream", lambda: stream)  # Adam asks
+        patch.setattr(torch.backends.mps, "is_available", lambda: kind == "mps")
+        # As on a real device, moving a module must keep the parameters that its optimiser holds.
+        patch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
+        with Disguise(kind), kernels:
+            yield kernels

@@ -1,0 +1,184 @@
+"""Choosing a device and a precision, on hardware that is only described."""
+
+import json
+import os
+import signal
+
+import pytest
+import torch
+
+import dgproto_algo as dg
+from benchmarks import gpu_check, gpu_steps
+from dgproto_algo.cli.main import main
+from dgproto_algo.training import devices, precision, run
+from sweeps import cli, worker
+from sweeps.launchers import Options, local
+from tests.fake_gpu import fake_gpu
+from tests.support import signal_at, train, train_flags
+
+TOO_OLD = "The NVIDIA driver on your system is too old (found version 12020). Please update it"
+RESNET = {"backbone": "test_resnet", "pretrained": False, "image_size": 32}
+
+
+def raising(error):
+    def call(*arguments, **options):
+        raise error
+
+    return call
+
+
+@pytest.fixture
+def old_driver(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    monkeypatch.setattr("torch.cuda.init", raising(RuntimeError(TOO_OLD)))
+
+
+def test_a_run_says_why_it_misses_the_gpu(old_driver, tmp_path, capsys):
+    assert train(tmp_path / "a", device="auto", steps=1)["device"] == "cpu"
+    assert "too old (found version 12020)); running on the CPU" in capsys.readouterr().err
+    assert main(["train", *train_flags(tmp_path / "b", device="cuda")]) == 2
+    assert "too old" in capsys.readouterr().err
+
+
+def test_a_sweep_does_not_start_then(old_driver, tmp_path, capsys, monkeypatch):
+    assert cli.main(["launch", "smoke", "--output_dir", str(tmp_path / "out")]) == 2
+    assert "--device cpu" in capsys.readouterr().err and not (tmp_path / "out").exists()
+    monkeypatch.setattr(worker, "_stop_with_the_launcher", lambda: None)
+    assert worker._train(["--device=auto"]) == 2  # as on a cluster's node
+    assert "too old" in capsys.readouterr().err
+    local.check_device(Options(output_dir=tmp_path, device="cpu"))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert devices.unusable_gpu() is None
+
+
+def test_a_build_without_cuda_is_named_only_beside_a_gpu(old_driver, tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    monkeypatch.setattr("torch.cuda.init", raising(AssertionError("Torch not compiled with CUDA")))
+    monkeypatch.setattr(devices, "_DEVICE_FILES", tmp_path)
+    assert devices.unusable_gpu() is None
+    (tmp_path / "nvidia0").touch()
+    assert "not compiled with CUDA" in devices.unusable_gpu()
+
+
+def test_a_card_that_the_build_has_no_code_for(monkeypatch):
+    monkeypatch.setattr("torch.ones", raising(RuntimeError("CUDA error: no kernel image\nMore")))
+    with fake_gpu(), pytest.raises(dg.UserError, match=r"Fake GPU \(CUDA error: no kernel image\)"):
+        devices.choose_device("auto")
+
+
+def test_an_apple_gpu_gets_the_jobs_of_one_gpu(tmp_path):
+    with fake_gpu("mps"):
+        assert len(local.slots(Options(output_dir=tmp_path, jobs_per_gpu=5))) == 5
+
+
+def test_every_mig_device_is_used(tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-a1,MIG-b2")
+    assert local.visible_gpus() == ["MIG-a1", "MIG-b2"]
+    listing = ["GPU 0: A100 (UUID: GPU-0)", "  MIG 3g Device 0: (UUID: MIG-c3)"]
+    listing += ["  MIG 3g Device 1: (UUID: MIG-d4)", "GPU 1: A100 (UUID: GPU-1)"]
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho '" + "\n".join(listing) + "'")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    assert local.visible_gpus() == ["MIG-c3", "MIG-d4", "GPU-1"]
+
+
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError("CUDA"), RuntimeError("MPS backend out of memory (MPS)")]
+)
+def test_a_lack_of_memory_is_explained_outside_the_loop(error, tmp_path, monkeypatch, capsys):
+    train(tmp_path / "a", steps=1)
+    monkeypatch.setattr(run.Run, "build", raising(error))
+    with pytest.raises(Exception, match="the GPU is out of memory"):
+        dg.train(output_dir=tmp_path / "b")
+    monkeypatch.setattr("dgproto_algo.inference.loading.load_model", raising(error))
+    assert main(["suspects", str(tmp_path / "a")]) == 1
+    assert "the GPU is out of memory" in capsys.readouterr().err
+
+
+def test_predict_and_plot_follow_the_runs_precision(folders, tmp_path, monkeypatch):
+    options = {"dataset": "Folders", "data_dir": folders, "algorithm": "ProtoCollab", "steps": 1}
+    train(tmp_path / "a", {"precision": "fp32"}, **options)
+    seen, predict = [], dg.ProtoCollab.predict
+    spy = lambda self, x: (seen.append(torch.backends.cudnn.allow_tf32), predict(self, x))[1]  # noqa: E731
+    monkeypatch.setattr(dg.ProtoCollab, "predict", spy)
+    given = [str(tmp_path / "a"), str(folders / "art" / "cat" / "00.png")]
+    assert main(["predict", *given]) == 0
+    assert main(["plot", "attention", *given, "--output", str(tmp_path / "a.png")]) == 0
+    assert seen == [False, False] and torch.backends.cudnn.allow_tf32
+
+
+@pytest.fixture
+def cpu_with(monkeypatch):
+    monkeypatch.setattr("torch.backends.mkldnn.is_available", lambda: True)
+    return lambda **features: monkeypatch.setattr("torch.cpu.get_capabilities", lambda: features)
+
+
+@pytest.mark.parametrize(("first", "resolved"), [(True, "bf16"), (False, "default")])
+def test_auto_is_recorded_and_kept_on_other_hardware(first, resolved, cpu_with, tmp_path):
+    whole = train(tmp_path / "a", {"precision": resolved})
+    cpu_with(avx512_bf16=first)
+    with pytest.MonkeyPatch.context() as patch:
+        signal_at(patch, 5, signal.SIGTERM)
+        assert main(["train", *train_flags(tmp_path / "b", {"precision": "auto"})]) == 143
+    cpu_with(avx512_bf16=not first)
+    summary = train(tmp_path / "b", {"precision": "auto"})
+    assert summary["precision"] == summary["hparams"]["precision"] == resolved
+    assert summary["selections"] == whole["selections"]
+
+
+def test_a_sweep_with_auto_relaunches_on_other_hardware(cpu_with, tmp_path, monkeypatch, capsys):
+    grid = {"datasets": "RotatedDigits", "algorithms": "ERM", "trials": 1, "test_envs": [1]}
+    (tmp_path / "g.json").write_text(json.dumps(grid | {"hparams": {"precision": "auto"}}))
+    words = ["launch", str(tmp_path / "g.json"), "--output_dir", str(tmp_path), "--steps", "1"]
+    monkeypatch.setattr("sweeps.task.Task.run", lambda task, slot: main(["train", *task.flags]))
+    for has in (True, False):
+        cpu_with(amx_bf16=has)
+        assert cli.main([*words, "--device", "cpu"]) == 0
+    assert "0 are left to run" in capsys.readouterr().out
+
+
+def test_the_hint_and_the_warning(cpu_with, folders, tmp_path, capsys):
+    def said(name, hparams):
+        train(tmp_path / name, RESNET | hparams, dataset="Folders", data_dir=folders, steps=1)
+        output = "".join(capsys.readouterr())
+        return "Hint: " in output, "bf16 is emulated" in output
+
+    cpu_with(bf16=True)
+    assert said("a", {}) == (True, False) and said("b", {"precision": "default"}) == (False, False)
+    assert said("c", {"freeze_until": "all", "data_augmentation": False}) == (False, False)
+    cpu_with(avx512_f=True)
+    assert said("d", {}) == (False, False) and said("e", {"precision": "bf16"}) == (False, True)
+    assert not precision.has_bf16(torch.device("mps"))
+
+
+def test_the_gpu_check_fails_a_curve_that_strays_or_is_missing(tmp_path, monkeypatch):
+    eager = {"losses": [2.0, 1.5, 1.0], "step": 0.5}
+    found = {
+        "plain": {"step": 1.0},
+        "eager": eager,
+        "prefetch": eager | {"step": 0.25},
+        "data_on_device": {"losses": [2.0, 2.0, 2.0], "step": 0.1},
+        "bf16": {"losses": [2.0, float("nan"), 1.0], "step": 0.1},
+        "compile": {},
+    }
+    check = gpu_check.Check("cpu")
+    monkeypatch.setattr(check, "measure", found.get)
+    table, passed = gpu_check.switch_table(check, list(found)[2:])
+    assert passed == {"eager": 2, "prefetch": 4} and "".join(table).count("FAILED") == 3
+
+
+@pytest.mark.slow
+def test_its_measurement_runs_in_a_graph(tmp_path, monkeypatch):
+    monkeypatch.setitem(gpu_steps.SIZES, "cuda", ("test_resnet", 32, 1, 5))
+    monkeypatch.setattr(gpu_steps, "CURVE_STEPS", 5)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    with fake_gpu():
+        eager, graphed = (
+            gpu_steps.ours(names, False, torch.device("cuda"), str(tmp_path))["losses"]
+            for names in ([], ["data_on_device", "cuda_graph"])
+        )
+    assert gpu_check.curve_gap(graphed, eager) < 0.01

@@ -1,0 +1,126 @@
+"""Every algorithm, callback and command on a device that poses as a GPU."""
+
+import signal
+
+import pytest
+import torch
+
+from dgproto_algo.catalog import ALGORITHMS
+from dgproto_algo.cli.main import main
+from dgproto_algo.training.tensorfiles import load_state
+from tests.fake_gpu import fake_gpu
+from tests.support import (
+    EXAMPLES,
+    NOISE,
+    SMOOTHED,
+    plugin,
+    read_lines,
+    signal_at,
+    train,
+    train_flags,
+    write_folders,
+)
+
+CALLBACKS = NOISE | {"swad": True, "eoa": True, "eoa_start": 2, "clean_labels": True}
+CACHED = {"freeze_until": "all", "data_augmentation": False}
+RESNET = {"backbone": "test_resnet", "pretrained": False, "image_size": 32}
+VIT = {"backbone": "test_vit", "pretrained": False, "image_size": 32}
+
+
+@pytest.fixture(scope="module")
+def options(tmp_path_factory):
+    folders = write_folders(tmp_path_factory.mktemp("data"))
+    return {"dataset": "Folders", "data_dir": folders, "steps": 6, "checkpoint_freq": 5}
+
+
+def losses(folder):
+    rows = read_lines(folder / "curve.jsonl")
+    return [value for row in rows for name, value in row.items() if "loss" in name]
+
+
+def assert_same_run(tmp_path, hparams, options, kind="cuda", **switches):
+    train(tmp_path / "cpu", hparams, **options)
+    with fake_gpu(kind) as kernels:
+        summary = train(tmp_path / "gpu", hparams, device="auto", **options | switches)
+    assert kernels.count > 100 and summary["device"] in ("Fake GPU", "mps")
+    assert losses(tmp_path / "gpu") == pytest.approx(losses(tmp_path / "cpu"), rel=2e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_each_algorithm_follows_the_cpus_curve_eagerly_and_in_a_graph(name, options, tmp_path):
+    assert_same_run(tmp_path, {}, options | {"algorithm": name}, cuda_graph=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("hparams", "switch"),
+    [
+        (CALLBACKS | RESNET, "cuda_graph"),
+        (CALLBACKS | CACHED | VIT, "data_on_device"),
+        ({"attention_grad": "attended", "class_balanced": True}, "eval_all"),
+    ],
+)
+def test_so_do_backbones_callbacks_and_switches(hparams, switch, options, tmp_path):
+    options = options | {"algorithm": "ProtoCollab"}
+    assert_same_run(tmp_path, hparams, options, **{switch: True})
+
+
+@pytest.mark.slow
+def test_so_do_the_examples(options, tmp_path):
+    plugins = {"plugin": EXAMPLES / "self_adaptive.py", "algorithm": "SelfAdaptive"}
+    assert main(["train", *train_flags(tmp_path / "x", plugin=EXAMPLES / "ema.py", steps=1)]) == 0
+    assert_same_run(tmp_path, {"ema": True}, options | plugins)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["cuda", "mps"])
+def test_a_run_resumes_there_and_every_command_works(kind, options, tmp_path, monkeypatch, capsys):
+    options = options | {"algorithm": "ProtoCollab"}
+    train(tmp_path / "cpu", CALLBACKS, **options)
+    run, images = tmp_path / "gpu", options["data_dir"] / "art" / "cat"
+    with fake_gpu(kind) as kernels:
+        with monkeypatch.context() as patch:
+            signal_at(patch, 12, signal.SIGTERM)
+            assert main(["train", *train_flags(run, CALLBACKS, device=kind, **options)]) == 143
+        assert load_state(run / "resume.safetensors", "cpu")["cleaner"]["verdict"]  # in float64
+        train(run, CALLBACKS, device=kind, **options)
+        assert "Resuming after step" in capsys.readouterr().out
+        assert losses(run) == pytest.approx(losses(tmp_path / "cpu"), rel=2e-3)
+        for words in (
+            ["predict", run, images],
+            ["suspects", run, "--selection", "swad", "--max_images", 2],
+            ["plot", "tsne", run, "--output", tmp_path / "a.png"],
+            ["plot", "attention", run, images / "00.png", "--output", tmp_path / "b.png"],
+        ):
+            before = kernels.count
+            assert main(list(map(str, words))) == 0 and kernels.count > before
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("sum(losses) + torch.zeros(2).mul(losses[0]).sum()", "on the same device"),
+        ("sum(losses) + float(losses[0].detach().numpy())", "can't call numpy"),
+        ("sum(losses) * (losses[0].item() > 0)", "when stream is capturing"),
+        ("sum(losses) + minibatches[0][1].unique().sum()", "when stream is capturing"),
+    ],
+)
+def test_it_catches_a_planted_fault_that_the_cpu_lets_pass(fault, message, options, tmp_path):
+    text = "import torch" + SMOOTHED.replace("sum(losses)", f"({fault})")
+    options = options | {"algorithm": "Smoothed", "plugin": plugin(tmp_path, text)}
+    train(tmp_path / "cpu", **options)
+    with fake_gpu(), pytest.raises((RuntimeError, TypeError), match=message):
+        train(tmp_path / "gpu", device="cuda", cuda_graph=True, **options)
+
+
+def test_a_graph_freezes_what_python_computed(options, tmp_path):
+    text = "import random" + SMOOTHED.replace("sum(losses)", "random.random() * sum(losses)")
+    options = options | {"algorithm": "Smoothed", "plugin": plugin(tmp_path, text)}
+    with pytest.raises(AssertionError, match="approx"):
+        assert_same_run(tmp_path, {}, options, cuda_graph=True)
+
+
+def test_the_apple_gpu_has_no_float64():
+    with fake_gpu("mps"), pytest.raises(TypeError, match="float64"):
+        torch.zeros(2, dtype=torch.float64).to("mps")
