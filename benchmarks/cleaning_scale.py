@@ -12,14 +12,14 @@ from noise_protocols import corrupt_labels
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in (("images", 100_000), ("classes", 100), ("width", 2048)):
+    for name, default in (("images", 100_000), ("classes", 1000), ("width", 768)):
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()
     torch.manual_seed(0)
     truth, domains = torch.randint(args.classes, (args.images,)), torch.randint(4, (args.images,))
     features = torch.randn(args.classes, args.width)[truth]
     for rows in features.split(4096):
-        rows += 6 * torch.randn_like(rows)
+        rows += 3 * torch.randn_like(rows)
     labels = torch.from_numpy(corrupt_labels(truth.numpy(), args.classes, "symm_exc", 0.4, 0))
     started = time.perf_counter()
     flagged, wrong = judge(features, labels, domains, args.classes).flagged, labels != truth

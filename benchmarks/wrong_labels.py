@@ -1,83 +1,198 @@
-"""Find injected wrong labels in PACS from DINOv2's features: our judge against cleanlab."""
+"""Find wrong labels and stray images from DINOv2's features: our judge against cleanlab."""
 
 import argparse
-import json
-from collections import defaultdict
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from cleanlab.filter import find_label_issues
+from cleanlab.outlier import OutOfDistribution
+from PIL import Image, ImageEnhance
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import f1_score, log_loss
+from sklearn.metrics import f1_score, roc_auc_score
 from sklearn.model_selection import cross_val_predict
 from sklearn.preprocessing import normalize
 
-from dgproto_algo.callbacks.cleaner import training_images
-from dgproto_algo.cleaning import judge
-from dgproto_algo.data.splits import make_splits
+from dgproto_algo.cleaning.arrays import find_wrong_labels
+from dgproto_algo.cleaning.audit import DEFAULTS, features_of
+from dgproto_algo.cleaning.outliers import outlier_scores
+from dgproto_algo.cleaning.rounds import Layout, class_chances
 from dgproto_algo.runs.config import RunConfig
-from dgproto_algo.training.devices import choose_device
-from dgproto_algo.training.evaluation import Evaluator
-from dgproto_algo.training.features import use_cached_features
-from dgproto_algo.training.run import Run
-from sweeps.grid import load_grid
+from noise_protocols import corrupt_labels
 
-NOISES = (("symm_exc", 0.4), ("symm_exc", 0.1), ("pair", 0.4), ("symm_exc", 0.0))
-# cleanlab's default first. Each is reported, so that its best can be read off.
 FILTERS = ("prune_by_noise_rate", "confident_learning", "predicted_neq_given")
 STRENGTHS = (0.1, 1, 10)
 ITERATIONS = 1000  # scikit-learn's default stops some fits short, which would be unfair to cleanlab
+HUMAN = ("aggregate", "random1", "worst")
+HEADINGS = "| | Wrong | Our estimate | Our F1 | cleanlab's best F1 |\n|---|--:|--:|--:|--:|"
+STRAY_HEADINGS = "\n| | Our AUROC | Datalab's | Strays reported | Others reported |\n|---|"
+STRAY_HEADINGS += "--:|" * 4
+
+Case = tuple[str, Any, Any, Any]  # a name, features, given labels and true ones
 
 
-def pooled_features(data_dir: str) -> tuple[Run, Any]:
-    """Return what the classifier of the grid pacs_dinov2 sees of each image, from its cache."""
-    hparams = load_grid("pacs_dinov2")[0].hparams | {"noise_rate": 0}
-    config = RunConfig(dataset="PACS", data_dir=data_dir, hparams=json.dumps(hparams)).checked()
-    run = Run.prepare(config, config.resolved_hparams())
-    model, feed = run.build(choose_device("auto"))
-    use_cached_features(run, model, feed)
-    parts = run.splits.parts
-    features = Evaluator(feed.images, run.splits).features(model, list(parts))
-    return run, features.numpy()[np.concatenate(list(parts.values())).argsort()]
+def load(
+    side: int, backbone: str = DEFAULTS["backbone"], objects: Any = None, **source: Any
+) -> tuple[Any, Any]:
+    config = RunConfig(hparams={"image_size": side, "backbone": backbone}, **source)
+    with contextlib.redirect_stdout(sys.stderr):
+        data, _, features, _ = features_of(config, objects)
+    return data, features.numpy()
 
 
-def cleanlab_flags(features: Any, labels: Any) -> dict[str, Any]:
-    """Give cleanlab five-fold logistic regression, at the strength that predicts best."""
-    features = normalize(features)
-    models = [LogisticRegression(C=c, max_iter=ITERATIONS) for c in STRENGTHS]
-    candidates = [cross_val_predict(m, features, labels, method="predict_proba") for m in models]
-    chances = min(candidates, key=lambda chances: log_loss(labels, chances))
-    return {
-        f"cleanlab, `{name}`": find_label_issues(labels, chances, filter_by=name, n_jobs=1)
-        for name in FILTERS
-    }
+def chances(features: Any, labels: Any, strength: float) -> Any:
+    model = LogisticRegression(C=strength, max_iter=ITERATIONS)
+    return cross_val_predict(model, normalize(features), labels, method="predict_proba")
+
+
+def cleanlab_flags(features: Any, labels: Any) -> Iterator[Any]:
+    """Yield the flags of every filter, on five-fold logistic regression of every strength."""
+    for strength in STRENGTHS:
+        found = chances(features, labels, strength)
+        yield from (find_label_issues(labels, found, filter_by=f, n_jobs=1) for f in FILTERS)
+
+
+def row(case: Case) -> str:
+    """On true labels, show the share that is flagged: by cleanlab, from its least to its most."""
+    name, features, labels, truth = case
+    ours, wrong = find_wrong_labels(features, labels), labels != truth
+    theirs = list(cleanlab_flags(features, labels))
+    if wrong.any():
+        best = max(f1_score(wrong, flags) for flags in theirs)
+        found = f"{100 * f1_score(wrong, ours.flagged):.1f} | {100 * best:.1f}"
+    else:
+        shares = [100 * flags.mean() for flags in theirs]
+        found = f"flags {ours.flagged.mean():.1%} | flags {min(shares):.1f} to {max(shares):.1f}%"
+    return f"| {name} | {wrong.mean():.1%} | {ours.score.mean():.1%} | {found} |"
+
+
+def injected(name: str, features: Any, truth: Any) -> Iterator[Case]:
+    yield f"{name}, true labels", features, truth, truth
+    for kind, rate in (("symm_exc", 0.1), ("symm_exc", 0.4), ("pair", 0.4)):
+        labels = corrupt_labels(truth, truth.max() + 1, kind, rate, 0)
+        yield f"{name}, `{kind}`", features, labels, truth
+
+
+def near_misses(name: str, features: Any, truth: Any) -> Iterator[Case]:
+    """Move a fifth of the images to their likeliest other class, by a classifier of true labels."""
+    found, rows = chances(features, truth, 10), np.arange(len(truth))
+    hardness = (-found[rows, truth]).argsort().argsort() / len(truth)
+    found[rows, truth] = -1
+    draws = np.random.default_rng(0).random(len(truth))
+    for how, moved in (
+        ("the harder the likelier", draws < 0.4 * hardness),
+        ("the hardest", hardness > 0.8),
+    ):
+        yield (
+            f"{name}, near misses: {how}",
+            features,
+            np.where(moved, found.argmax(1), truth),
+            truth,
+        )
+
+
+def human(data: Any, features: Any, file: Path) -> Iterator[Case]:
+    """The judge was developed on the first half of the file, so this takes the second."""
+    table = pd.read_csv(file)
+    table = table[len(table) // 2 :]
+    features = features[pd.Index(data.paths).get_indexer(table.path)]
+    labels = {name: pd.Index(data.classes).get_indexer(table[name]) for name in table.columns[1:]}
+    yield "CIFAR-10, true labels", features, labels["true_label"], labels["true_label"]
+    for name in HUMAN:
+        yield f"CIFAR-10N, `{name}`", features, labels[name], labels["true_label"]
+
+
+def strays(name: str, features: Any, labels: Any, foreign: Any) -> str:
+    """Mix in 1% of other images, under random labels. The scorer of cleanlab's Datalab competes."""
+    random, count = np.random.default_rng(0), len(labels) // 99
+    x = torch.from_numpy(np.r_[features, random.permutation(foreign)[:count]])
+    y = torch.from_numpy(np.r_[labels, random.choice(labels, count)])
+    layout, stray = Layout.of(x, y), np.arange(len(y)) >= len(labels)
+    likeness = class_chances(layout, y, labels.max() + 1).likeness
+    ours = outlier_scores(x, layout.neighbours, likeness, y, 0 * y).numpy()
+    theirs = -OutOfDistribution().fit_score(features=x.numpy(), verbose=False)
+    areas = " | ".join(f"{roc_auc_score(stray, scores):.3f}" for scores in (ours, theirs))
+    reported = " | ".join(f"{fmean(ours[part] > 0.5):.1%}" for part in (stray, ~stray))
+    return f"| {name} | {areas} | {reported} |"
+
+
+def bursts(data: Any, features: Any, data_dir: str, count: int = 30, frames: int = 5) -> str:
+    """Mislabel some images, each as several shifted frames, and then as one of those frames."""
+    random, classes = np.random.default_rng(0), len(data.classes)
+    chosen = random.choice(len(features), count, replace=False)
+    wrong = ((data.labels[chosen] + random.integers(1, classes, count)) % classes).repeat(frames)
+    made = []
+    for image, label in zip(chosen.repeat(frames), wrong, strict=True):
+        whole, (left, top) = (
+            Image.open(Path(data_dir, data.paths[image])),
+            random.integers(16, size=2),
+        )
+        frame = whole.convert("RGB").crop(
+            (left, top, left + whole.width - 16, top + whole.height - 16)
+        )
+        made.append((ImageEnhance.Brightness(frame).enhance(random.uniform(0.85, 1.15)), label))
+    added, others = (
+        load(224, objects={"frames": made}, dataset="InMemory")[1],
+        np.delete(np.arange(len(features)), chosen),
+    )
+    counts = []
+    for step in (1, frames):
+        labels = np.r_[data.labels[others], wrong[::step]]
+        flagged = find_wrong_labels(np.r_[features[others], added[::step]], labels).flagged
+        counts.append(f"{flagged[len(others) :].sum()} of {len(wrong[::step])}")
+    return "\nFlagged in PACS: {} mislabelled frames of bursts, and {} single frames".format(
+        *counts
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data_dir", required=True)
-    run, features = pooled_features(parser.parse_args().data_dir)
-    data = run.data
-    figures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    domains = np.repeat(np.arange(len(data.sizes)), data.sizes)
-    for kind, rate in NOISES:
-        heading = f"F1, {rate:.0%} `{kind}`" if rate else "% flagged, clean"
-        for held_out in range(len(data.domains)):
-            hparams = run.hparams | {"noise_type": kind, "noise_rate": rate}
-            splits = make_splits(data, [held_out], held_out, hparams)
-            images = training_images(splits)
-            x, labels = features[images], splits.labels[images]
-            seen = [torch.from_numpy(array) for array in (x, labels, domains[images])]
-            ours = judge(seen[0], seen[1], seen[2], len(data.classes)).flagged.numpy()
-            for name, flags in ({"ours": ours} | cleanlab_flags(x, labels)).items():
-                figure = f1_score(labels != data.labels[images], flags) if rate else flags.mean()
-                figures[name][heading].append(100 * figure)
-    print(f"| | {' | '.join(figures['ours'])} |\n|---|{'--:|' * len(NOISES)}")
-    for name, row in figures.items():
-        cells = [f"{fmean(v):.1f} ({min(v):.1f}–{max(v):.1f})" for v in row.values()]
-        print(f"| {name} | {' | '.join(cells)} |")
+    add = parser.add_argument
+    add("--data_dir", help="holds PACS")
+    add("--office", help="the folder of Office-31's three domains")
+    add("--cifar", nargs=2, metavar=("LABELS", "DIR"), help="CIFAR-10N's manifest, and its images")
+    add("--image_size", type=int, default=168, help="of Office-31 and CIFAR; PACS has 224")
+    args = parser.parse_args()
+    cases: list[Case] = []
+    if args.cifar:
+        source = {"manifest": args.cifar[:1], "data_dir": args.cifar[1], "label_column": HUMAN[0]}
+        cifar = load(args.image_size, **source)
+        cases += human(*cifar, Path(args.cifar[0]))
+    if args.office:
+        office = load(args.image_size, dataset="Folders", data_dir=args.office)
+        cases += injected("Office-31", office[1], office[0].labels)
+    if args.data_dir:
+        data, features = load(224, dataset="PACS", data_dir=args.data_dir)
+        cases += [
+            *injected("PACS", features, data.labels),
+            *near_misses("PACS", features, data.labels),
+        ]
+        _, weak = load(96, "resnet18.tv_in1k", dataset="PACS", data_dir=args.data_dir)
+        cases.append(("PACS, true labels, by ResNet-18 at 96 px", weak, data.labels, data.labels))
+    print(HEADINGS)
+    for case in cases:
+        print(row(case), flush=True)
+    if args.data_dir:
+        print(bursts(data, features, args.data_dir))
+    if args.cifar and args.office:
+        print(STRAY_HEADINGS)
+        _, features, _, truth = cases[0]
+        print(strays("Office-31 images in CIFAR-10", features, truth, office[1]))
+        print(strays("CIFAR-10 images in Office-31", office[1], office[0].labels, features))
+        print(
+            strays(
+                "Trucks in the rest of CIFAR-10",
+                features[truth < 9],
+                truth[truth < 9],
+                features[truth == 9],
+            )
+        )
 
 
 if __name__ == "__main__":

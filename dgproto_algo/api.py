@@ -1,4 +1,4 @@
-"""Training from Python. ``dgproto train`` calls this too."""
+"""Training and auditing from Python. The commands call these too."""
 
 import dataclasses
 import os
@@ -7,14 +7,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dgproto_algo import registry
-from dgproto_algo.errors import unknown
+from dgproto_algo.errors import UserError, unknown
 from dgproto_algo.hparams.spec import FLAG, plain
 from dgproto_algo.plugins import load_plugins, locate
 from dgproto_algo.runs.config import RunConfig, held_out_indices
+from dgproto_algo.runs.source import SOURCE_FLAGS
 from dgproto_algo.runs.summary import Summary
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from dgproto_algo.inference.trained import TrainedModel
+
+_AUDIT_FLAGS = (
+    *("data_dir", "output_dir", "hparams", "device", "cache_dir", "no_cache", "skip_unreadable"),
+    *("plugin", *SOURCE_FLAGS),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,9 +49,7 @@ def train(algorithm: str | type = "ERM", **flags: Any) -> Result:
     Raises:
         UserError: the settings or the data cannot be used.
     """
-    objects = None if isinstance(flags.get("dataset"), str | None) else flags.pop("dataset")
-    flags = _plain_flags(flags) | ({} if objects is None else {"dataset": "InMemory"})
-    load_plugins(flags.get("plugin", ()))
+    flags, objects = _loaded(flags)
     if not isinstance(algorithm, str):
         algorithm = registry.register_algorithm(algorithm).name  # type: ignore[attr-defined]
     config = RunConfig(algorithm=str(algorithm), **flags).checked()
@@ -55,6 +61,38 @@ def train(algorithm: str | type = "ERM", **flags: Any) -> Result:
 
     summary = runner.train(config, hparams, factory, objects)
     return Result(Path(config.output_dir).expanduser().absolute(), summary)
+
+
+def audit(dataset: Any = None, **flags: Any) -> "pd.DataFrame":
+    """Judge every image's label, and return the rows of ``issues.csv``, the most suspect first.
+
+    Each flag of ``dgproto audit`` is a keyword, and ``dataset`` is as for :func:`train`. The
+    frame's ``attrs`` hold the content of ``audit.json``. Without ``output_dir`` no file is written.
+
+    Raises:
+        UserError: the settings or the data cannot be used.
+    """
+    for name in flags.keys() - {*_AUDIT_FLAGS}:
+        raise unknown("argument", name, _AUDIT_FLAGS)
+    flags, objects = _loaded(flags | {"dataset": dataset})
+    if not (flags.get("dataset") or flags["manifest"]):
+        from dgproto_algo.data.sources.layout import guess_dataset
+
+        if not flags.get("data_dir"):
+            raise UserError("an audit needs --data_dir or --manifest")
+        flags["dataset"] = guess_dataset(flags["data_dir"])
+
+    from dgproto_algo.cleaning.audit import run_audit
+
+    return run_audit(RunConfig(**flags), flags.get("output_dir"), objects)
+
+
+def _loaded(flags: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+    """Load any plugins, and return the flags apart from any data that the program holds."""
+    objects = None if isinstance(flags.get("dataset"), str | None) else flags.pop("dataset")
+    flags = _plain_flags(flags) | ({} if objects is None else {"dataset": "InMemory"})
+    load_plugins(flags.get("plugin", ()))
+    return flags, objects
 
 
 def _plain_flags(flags: dict[str, Any]) -> dict[str, Any]:
@@ -72,6 +110,8 @@ def _plain_flags(flags: dict[str, Any]) -> dict[str, Any]:
         given[name] = FLAG.check(name, value) if defaults[name] is False else value
     plugins = [locate(os.fspath(plugin)) for plugin in given.get("plugin", ())]
     manifests = [str(Path(file).expanduser().absolute()) for file in given.get("manifest", ())]
+    if given.get("fixes"):
+        given["fixes"] = str(Path(given["fixes"]).expanduser().absolute())
     return given | {
         "plugin": plugins,
         "manifest": manifests,

@@ -22,6 +22,11 @@ def name_key(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
 
 
+def printable(text: str) -> str:
+    """Spell out the bytes of a file name that are not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def csv_cell(value: object) -> object:
     """Put an apostrophe before text that a spreadsheet would run as a formula."""
     formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))

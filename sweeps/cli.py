@@ -118,6 +118,7 @@ def _run(args: argparse.Namespace) -> int:
         raise UserError("--no_wait and --slurm_option need --launcher slurm")
     output_dir = str(absolute(args.output_dir or "sweep_output"))
     args.manifest = list(map(absolute, args.manifest or ()))
+    args.fixes = absolute(args.fixes)
     base = RunConfig(
         output_dir=output_dir,
         data_dir=absolute(args.data_dir),

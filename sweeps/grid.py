@@ -63,6 +63,7 @@ class Block(SourceFlags):
             TEXT.check("manifest", file)
         for name in COLUMNS:
             optional(TEXT).check(f"{name}_column", self.column(name))
+        optional(TEXT).check("fixes", self.fixes)
         FLAG.check("given_splits", self.given_splits)
         FLAG.check("eval_all", self.eval_all)
         _table("hparams", self.hparams)
@@ -141,7 +142,8 @@ def _located(block: Block, folder: Path) -> Block:
     """Files are named from the grid's own folder."""
     plugins = [locate(plugin, folder) for plugin in block.plugins]
     files = [str((folder / Path(file).expanduser()).absolute()) for file in block.manifest]
-    return dataclasses.replace(block, plugins=plugins, manifest=files)
+    fixes = block.fixes and str((folder / Path(block.fixes).expanduser()).absolute())
+    return dataclasses.replace(block, plugins=plugins, manifest=files, fixes=fixes)
 
 
 def _interpret(document: dict[str, Any]) -> tuple[list[str], list[Block]]:

@@ -51,12 +51,12 @@ class Plan:
     def add(self, job: Job) -> Job:
         """Return the job, or the same one if it is planned already."""
         planned = self.jobs.setdefault(job.name, job)
-        files = ([each.hparams["weights"], *each.config.manifest] for each in (planned, job))
+        files = ([j.hparams["weights"], j.config.fixes, *j.config.manifest] for j in (planned, job))
         for first, second in zip(*files, strict=True):
             if first != second:
                 raise UserError(
                     f"{first} and {second} need different names: "
-                    "a job knows its weights and manifests by the file's name alone"
+                    "a job knows its weights, manifests and fixes by the file's name alone"
                 )
         return planned
 
@@ -191,6 +191,8 @@ def _job(config: RunConfig, searching: bool) -> Job:
     identity |= config.source_flags()
     if config.manifest:
         identity["manifest"] = [Path(file).name for file in config.manifest]
+    if config.fixes:
+        identity["fixes"] = Path(config.fixes).name
     output_dir = str(Path(config.output_dir, _name(config, config.algorithm, identity)))
     return Job(dataclasses.replace(config, output_dir=output_dir), hparams, changes)
 

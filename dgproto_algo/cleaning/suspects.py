@@ -28,9 +28,11 @@ def verdict_of(model: Any, evaluator: Evaluator) -> Verdict:
     parts = splits.of_sources("in")
     features = evaluator.features(model, parts)
     check_finite({"the model that judges the labels": features.mean().item()})
-    labels = torch.from_numpy(splits.labels[training_images(splits)])
+    images, data = training_images(splits), evaluator.images.data
+    labels = torch.from_numpy(splits.labels[images])
+    groups = None if data.groups is None else torch.from_numpy(data.groups[images])
     domains = torch.cat([torch.full((len(splits.parts[part]),), part[0]) for part in parts])
-    return judge(features, labels, domains, len(evaluator.images.data.classes))
+    return judge(features, labels, domains, len(data.classes), groups)
 
 
 def stored_verdict(run: Run) -> Verdict:
@@ -68,7 +70,10 @@ def detection(run: Run, verdict: Verdict) -> Record:
     images = training_images(run.splits)
     known = np.isin(images, verifiable(images, run.data))
     wrong = (run.splits.labels[images] != run.data.truth[images])[known]
-    flagged = verdict.flagged.numpy()[known]
+    return precision_and_recall(verdict.flagged.numpy()[known], wrong)
+
+
+def precision_and_recall(flagged: Any, wrong: Any) -> Record:
     if not wrong.any():
         return {}
     hits = int((wrong & flagged).sum())

@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from dgproto_algo.caveats import caveat
-from dgproto_algo.cleaning.noise_model import agreement, anchor_counts, log_posterior
-from dgproto_algo.cleaning.opinions import embedded, neighbour_votes, prototype_scores
+from dgproto_algo.cleaning.rounds import Chances, Layout, class_chances
 from dgproto_algo.moved import forwarding
 
 __getattr__ = forwarding(__name__)
 
-REVISION = 1  # raise it whenever a change moves a verdict
+REVISION = 2  # raise it whenever a change moves a verdict
 LEAST_AGREEMENT = 0.15  # below it, features and labels are too nearly unrelated to judge by
 LEAST_KEPT = 10  # images of each class
 LEAST_DOMAIN_SHARE = 0.2  # a domain fills its part of every batch, however few images it keeps
@@ -43,24 +42,36 @@ class Verdict:
         return self.flagged & (self.confidence >= SURE)
 
 
-def judge(features: Tensor, labels: Tensor, domains: Tensor, num_classes: int) -> Verdict:
+def judge(
+    features: Tensor,
+    labels: Tensor,
+    domains: Tensor,
+    num_classes: int,
+    groups: Tensor | None = None,
+) -> Verdict:
     """Judge ``labels`` ``[N]`` by ``features`` ``[N, D]``.
 
-    ``domains`` ``[N]`` numbers each image's domain. All lie on the CPU. The result depends on the
-    arguments alone, and no global random state is used.
+    ``domains`` ``[N]`` numbers each image's domain, and the images of one of the ``groups`` do not
+    vouch for each other. All lie on the CPU. The result depends on the arguments alone, and no
+    global random state is used.
     """
-    x = embedded(features.detach().float())
-    votes = [opinion(x, labels, num_classes) for opinion in (neighbour_votes, prototype_scores)]
-    anchors = anchor_counts(together := votes[0] + votes[1], labels)
-    logs = log_posterior(votes, labels, anchors)
-    own = logs.gather(1, labels[:, None])[:, 0].double()
-    flagged = protect_small_classes(own.exp() < 0.5, own, labels, domains)
-    if agreement(together, labels) < LEAST_AGREEMENT:
-        caveat("a round of cleaning flagged nothing: the features tell too little to judge by")
+    found = class_chances(Layout.of(features, labels, groups), labels, num_classes)
+    return decide(found, labels, domains, "a round of cleaning")
+
+
+def decide(found: Chances, labels: Tensor, domains: Tensor, who: str) -> Verdict:
+    chances, rows = found.of_classes.clone(), torch.arange(len(labels))
+    own = chances[rows, labels].double()
+    chances[rows, labels] = 0
+    wrong = chances.sum(dim=1).double()
+    score = wrong / (wrong + own)  # exact near both 0 and 1, which keeps the ranking
+    flagged = protect_small_classes(score > 0.5, own.log(), labels, domains)
+    if found.kappa < LEAST_AGREEMENT:
+        caveat(f"{who} flagged nothing: the features tell too little to judge by")
         flagged.zero_()
-    logs[flagged, labels[flagged]] = -torch.inf
-    best, suggested = logs.max(dim=1)
-    return Verdict(own.expm1().abs(), suggested, best.exp(), flagged)
+    chances[rows, labels] = own.float() * ~flagged
+    confidence, suggested = chances.max(dim=1)
+    return Verdict(score, suggested, confidence, flagged)
 
 
 def protect_small_classes(flagged: Tensor, fit: Tensor, labels: Tensor, domains: Tensor) -> Tensor:

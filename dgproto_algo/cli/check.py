@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
         dataset, args.data_dir, size, args.trial_seed, cache, True, True, flags, pixel_range
     )
     splits = make_splits(data, [], args.trial_seed, shared_defaults(dataset))
-    print(f"{dataset}: {len(data.labels):,} images\n{count_table(data)}\n")
+    print(f"{dataset}: {data.kept.sum():,} images\n{count_table(data)}\n")
     print(split_counts(data, splits))
     print(f"Unreadable files: {len(data.skipped)}{list_faults(data.skipped)}")
     print(duplicate_report(data, splits, args.max_listed))

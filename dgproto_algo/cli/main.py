@@ -10,7 +10,17 @@ from dgproto_algo.cli.options import add_plugin_argument
 from dgproto_algo.errors import exit_code_of
 from dgproto_algo.plugins import load_plugins
 
-COMMANDS = ("train", "download", "check", "predict", "suspects", "ensemble", "collect", "plot")
+COMMANDS = (
+    "train",
+    "download",
+    "check",
+    "audit",
+    "predict",
+    "suspects",
+    "ensemble",
+    "collect",
+    "plot",
+)
 
 
 class Parser(argparse.ArgumentParser):

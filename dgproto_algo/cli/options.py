@@ -34,6 +34,7 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
         text = f"default: {name}" + "; `none` ignores it" * (name not in ("path", "label"))
         add(f"--{name}_column", metavar="NAME", help=text)
     add("--given_splits", action="store_true", help="keep train, val and test folders as they are")
+    add("--fixes", metavar="FILE", help="path,label rows that replace labels; an empty one drops")
 
 
 def source_flags(args: argparse.Namespace) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from dgproto_algo.cli.options import add_device_argument
 from dgproto_algo.errors import UserError, warn
-from dgproto_algo.text import write_csv
+from dgproto_algo.text import printable, write_csv
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
 
     def rows() -> Iterator[tuple[str, str, str]]:
         for file, label, confidence in model.classify(files, faults):
-            yield file.encode(errors="backslashreplace").decode(), label, f"{confidence:.4f}"
+            yield printable(file), label, f"{confidence:.4f}"
 
     write_csv(sys.stdout, ("path", "label", "confidence"), rows())
     if faults:

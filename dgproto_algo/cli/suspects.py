@@ -9,6 +9,7 @@ from dgproto_algo.cli.options import add_device_argument
 from dgproto_algo.errors import UserError
 from dgproto_algo.hparams.spec import integer
 from dgproto_algo.runs.files import Record, RunFolder, read_json
+from dgproto_algo.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,11 +64,6 @@ def run(args: argparse.Namespace) -> None:
     print(f"Saved {output.suspects} and {output.contact_sheet}")
 
 
-def _printable(text: str) -> str:
-    """Spell out the bytes of a file name that are not UTF-8."""
-    return text.encode(errors="backslashreplace").decode()
-
-
 def _draw(output: RunFolder, pixels: Any, rows: dict[int, Record]) -> None:
     import numpy as np
 
@@ -80,7 +76,7 @@ def _draw(output: RunFolder, pixels: Any, rows: dict[int, Record]) -> None:
             row["label"] + change,
             f"{float(row['score']):.1%}{', flagged' * row['flagged']}",
         ]
-        return "\n".join(textwrap.fill(_printable(line), 30, max_lines=2) for line in lines)
+        return "\n".join(textwrap.fill(printable(line), 30, max_lines=2) for line in lines)
 
     title = "The most suspect labels: label → suggestion, and the chance that the label is wrong"
     figure = plots.contact_sheet(

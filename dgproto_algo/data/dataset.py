@@ -35,6 +35,7 @@ class DomainData:
         splits, groups, true_labels: as in :class:`ImageTable`.
         content: a digest of the images alone.
         pixel_range: the black and white of deep pixels, whether stated or found.
+        fixes: by image, its label in the source and in ``--fixes``, where -1 drops it.
     """
 
     classes: list[str]
@@ -52,6 +53,14 @@ class DomainData:
     true_labels: Indices | None = None
     content: str = ""
     pixel_range: Sequence[float] | None = None
+    fixes: dict[int, tuple[int, int]] = field(default_factory=dict)
+
+    @cached_property
+    def kept(self) -> NDArray[np.bool_]:
+        """Mark the images that no fix drops."""
+        kept = np.ones(len(self.labels), bool)
+        kept[[image for image, (_, label) in self.fixes.items() if label < 0]] = False
+        return kept
 
     @cached_property
     def truth(self) -> Indices:
@@ -68,6 +77,11 @@ class DomainData:
         """Return an image's domain, its number within that, and its file if it has one."""
         env = bisect.bisect_right(self.starts, image) - 1
         return self.domains[env], image - self.starts[env], self.paths[image] if self.paths else ""
+
+    def name_of(self, image: int) -> str:
+        """Return an image's file or, without one, a name such as ``photo[3]``."""
+        domain, index, path = self.locate(image)
+        return path or f"{domain}[{index}]"
 
     @property
     def input_shape(self) -> tuple[int, int, int]:

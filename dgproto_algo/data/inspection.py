@@ -17,8 +17,8 @@ _BATCH = 256
 def count_table(data: DomainData) -> str:
     counts = np.array(
         [
-            np.bincount(data.labels[start : start + size], minlength=len(data.classes))
-            for start, size in zip(data.starts, data.sizes, strict=True)
+            np.bincount(data.labels[span][data.kept[span]], minlength=len(data.classes))
+            for span in np.split(np.arange(len(data.labels)), data.starts[1:])
         ]
     )
     lines = [*zip(data.classes, counts.T, strict=True), ("all", counts.sum(axis=1))]
@@ -45,6 +45,8 @@ def identical_images(data: DomainData) -> list[list[int]]:
     for start in range(0, len(data.labels), _BATCH):
         indices = np.arange(start, min(start + _BATCH, len(data.labels)))
         for index, pixels in zip(indices.tolist(), data.pixels[indices], strict=True):
+            if not data.kept[index]:
+                continue
             size = b"" if data.original_sizes is None else data.original_sizes[index].tobytes()
             groups[hashlib.sha256(size + pixels.tobytes()).digest()].append(index)
     return [group for group in groups.values() if len(group) > 1]
@@ -55,11 +57,7 @@ def duplicate_report(data: DomainData, splits: Splits, most: int) -> str:
     places = {int(i): place for place, indices in splits.parts.items() for i in indices}
 
     def describe(index: int) -> str:
-        env, part = places[index]
-        name = (
-            data.paths[index] if data.paths else f"{data.domains[env]}[{index - data.starts[env]}]"
-        )
-        return f"{name} ({_PART_NAMES[part]})"
+        return f"{data.name_of(index)} ({_PART_NAMES[places[index][1]]})"
 
     groups = identical_images(data)
     kinds = {

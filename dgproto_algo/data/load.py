@@ -102,6 +102,10 @@ def load_dataset(
             f"domain {data.domains[data.sizes.index(0)]} has no readable image:"
             f"{list_faults(survey.unreadable)}"
         )
+    if flags.fixes:
+        from dgproto_algo.data.fixes import with_fixes
+
+        data = with_fixes(data, Path(flags.fixes).expanduser(), table.base)
     if not quiet:
         _refuse_copies(data, survey)
         if data.differences:
@@ -131,7 +135,10 @@ def _refuse_copies(data: DomainData, survey: Survey) -> None:
     """Holding out a copy of another domain would test on the training images."""
     digests = survey.each_digest()
     spans = zip(data.domains, data.starts, data.sizes, strict=True)
-    files = {name: set(digests[start : start + size]) for name, start, size in spans}
+    files = {
+        name: {digests[at] for at in range(start, start + size) if data.kept[at]}
+        for name, start, size in spans
+    }
     sizes = dict(zip(data.domains, data.sizes, strict=True))
     for first, second in itertools.combinations(files, 2):
         shared = len(files[first] & files[second])

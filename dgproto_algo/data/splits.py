@@ -46,6 +46,7 @@ class Splits:
         labels: every image's label as the run sees it: with noise, and in tests the true one.
         labels_as_source: the labels with every ``in`` part corrupted, a held-out domain's too.
             Leave-one-out selection validates on these. None unless validation is noisy.
+        fixed_tests: the share of the test images that ``--fixes`` relabelled or dropped.
     """
 
     sources: list[int]
@@ -53,6 +54,7 @@ class Splits:
     parts: dict[tuple[int, str], Indices]
     labels: Indices
     labels_as_source: Indices | None = None
+    fixed_tests: float = 0.0
 
     def of_sources(self, part: str) -> list[tuple[int, str]]:
         return [(env, part) for env in self.sources if (env, part) in self.parts]
@@ -99,7 +101,7 @@ def make_splits(
     for env, pieces in enumerate(domains):
         seed = seed_hash(trial_seed, env)
         for part, indices in pieces.items():
-            if len(indices):
+            if len(indices := indices[data.kept[indices]]):
                 parts[env, part] = indices
                 if env in held_out or part == "id":
                     labels[indices] = data.truth[indices]
@@ -107,9 +109,14 @@ def make_splits(
                     labels[indices] = corrupted(indices, noise_seed(seed, part))
         if as_source is not None:
             indices = (usual_parts(env, False) if is_usual else pieces)["in"]
+            indices = indices[data.kept[indices]]
             as_source[indices] = corrupted(indices, noise_seed(seed, "in"))
     sources = [env for env in range(len(data.domains)) if env not in held_out]
-    return Splits(sources, sorted(held_out), parts, labels, as_source)
+    tests = np.concatenate([p["in" if env in held_out else "id"] for env, p in enumerate(domains)])
+    given = np.ones(len(labels), bool) if data.true_labels is None else data.true_labels < 0
+    fixed = [i for i, (old, new) in data.fixes.items() if new < 0 or (old != new and given[i])]
+    share = float(np.isin(tests, fixed).sum() / max(len(tests), 1))
+    return Splits(sources, sorted(held_out), parts, labels, as_source, share)
 
 
 def check_splits(splits: Splits, data: DomainData) -> None:
@@ -122,13 +129,17 @@ def check_splits(splits: Splits, data: DomainData) -> None:
         raise UserError(
             "no source domain has a validation image; add images or raise --holdout_fraction"
         )
-    if data.true_labels is not None:
-        tests = [splits.parts[key] for key in splits.of_sources("id") + splits.of_held_out("in")]
-        if unknown := sum(int((data.true_labels[images] < 0).sum()) for images in tests):
-            caveat(
-                "some test images have no true_label, and are scored by their label",
-                f" ({unknown})",
-            )
+    if untested := [data.domains[e] for e in splits.held_out if (e, "in") not in splits.parts]:
+        raise UserError(f"{untested[0]} is held out, but has no test image")
+    tests = [splits.parts[key] for key in splits.of_sources("id") + splits.of_held_out("in")]
+    if splits.fixed_tests:
+        said = "--fixes changed the test set too; the share of it relabelled or dropped is"
+        caveat(Caveat(said, share=splits.fixed_tests))
+    known = data.truth if data.true_labels is None else data.true_labels
+    if unknown := sum(int((known[images] < 0).sum()) for images in tests):
+        caveat(
+            "some test images have no true_label, and are scored by their label", f" ({unknown})"
+        )
     for env in splits.sources:
         for part, use in (("val", "validation"), ("id", "ID accuracy")):
             if (env, part) not in splits.parts:

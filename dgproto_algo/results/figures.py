@@ -44,6 +44,8 @@ def _settings(run: Record) -> Record:
     args = {name: value for name, value in run["args"].items() if name not in _PLACES}
     if "manifest" in args:
         args["manifest"] = [Path(file).name for file in args["manifest"]]
+    if args.get("fixes"):
+        args["fixes"] = Path(args["fixes"]).name
     args["hparams"] = _without_folders(parse_overrides(args.get("hparams")))
     given = {name: _without_folders(run[name]) for name in ("hparams", "overrides") if name in run}
     return {"args": args} | given

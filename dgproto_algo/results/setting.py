@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from dgproto_algo.catalog import ALGORITHMS, DATASETS
@@ -31,6 +32,7 @@ _ARG_DEFAULTS = {
     "task": "domain_generalization",
     "label_column": None,
     "given_splits": False,
+    "fixes": None,
 }
 _DOMAINBED_RECIPE = {"vit": False, "dinov2": False, "vit_attn_tune": False}
 
@@ -189,6 +191,7 @@ def _schedule(args: Record, steps: int, ours: bool) -> dict[str, Any]:
         "checkpoint_freq": info.checkpoint_freq if ours and info else None,
     }
     found = args | {"harness": "dgproto" if ours else "DomainBed", "steps": steps}
+    found["fixes"] = args.get("fixes") and Path(args["fixes"]).name
     return {name: found[name] for name in usual if found.get(name, usual[name]) != usual[name]}
 
 

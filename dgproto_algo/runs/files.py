@@ -47,6 +47,7 @@ class RunFolder:
         self.summary = self.path / "summary.json"
         self.curve = self.path / "curve.jsonl"
         self.noise = self.path / "noise.csv"
+        self.fixes = self.path / "applied_fixes.csv"
         self.logits = self.path / "logits.safetensors"
         self.verdict = self.path / "verdict.safetensors"
         self.suspects = self.path / "suspects.csv"

@@ -20,6 +20,7 @@ class SourceFlags:
     group_column: str | None = None
     true_label_column: str | None = None
     given_splits: bool = False
+    fixes: str | None = None
 
     def column(self, name: str) -> str | None:
         return getattr(self, f"{name}_column")

@@ -11,12 +11,14 @@ from dgproto_algo.algorithm import Trainable
 from dgproto_algo.backbones import Backbone
 from dgproto_algo.data.cache import DECODING
 from dgproto_algo.data.dataset import Indices
-from dgproto_algo.data.feed import Feed, FrozenOutputs
+from dgproto_algo.data.feed import Feed, FrozenOutputs, Images
 from dgproto_algo.data.load import reads_as_seen
 from dgproto_algo.data.shards import Rows, shared_rows
 from dgproto_algo.errors import warn
+from dgproto_algo.hparams import Hparams
 from dgproto_algo.machine import cache_home
 from dgproto_algo.registry import dataset_info
+from dgproto_algo.runs.config import RunConfig
 from dgproto_algo.training.evaluation import batch_plan
 from dgproto_algo.training.run import Run, backbone_of
 
@@ -25,8 +27,7 @@ _VERSION = 1  # of what the stages compute and of the files; part of every key
 
 def use_cached_features(run: Run, algorithm: Trainable, feed: Feed) -> None:
     """Switch the feed and the backbone over to cached features, if that changes no result."""
-    backbone, images = backbone_of(algorithm), feed.images
-    if not backbone.frozen_stages or run.config.no_cache:
+    if not backbone_of(algorithm).frozen_stages or run.config.no_cache:
         return
     if feed.augmented:
         print("Features are not cached, since data_augmentation changes the images at every step")
@@ -35,6 +36,14 @@ def use_cached_features(run: Run, algorithm: Trainable, feed: Feed) -> None:
         name = run.config.algorithm
         print(f"Features are not cached, since {name} needs the images themselves (needs_images)")
         return
+    feed.images = cached_outputs(algorithm, feed.images, run.config, run.hparams)
+
+
+def cached_outputs(
+    algorithm: Trainable, images: Images, config: RunConfig, hparams: Hparams
+) -> Images:
+    """Return what the backbone takes from now on: the frozen stages' output, if it can be kept."""
+    backbone = backbone_of(algorithm)
 
     @torch.no_grad()
     def compute(indices: Indices) -> Rows:
@@ -42,8 +51,8 @@ def use_cached_features(run: Run, algorithm: Trainable, feed: Feed) -> None:
         outputs = [backbone.frozen_output(images[indices[batch]]).cpu() for batch in batches]
         return torch.cat(outputs).permute(0, 2, 3, 1).contiguous().numpy()
 
-    folder = cache_home(run.config.cache_dir) / "features" / _key(run, backbone, images.device)
-    shape = sum(run.data.sizes), *compute(np.arange(1)).shape[1:]
+    folder = cache_home(config.cache_dir) / "features" / _key(images, backbone, config, hparams)
+    shape = sum(images.data.sizes), *compute(np.arange(1)).shape[1:]
     try:
         rows = shared_rows(folder, shape, compute)
     except OSError as error:
@@ -51,34 +60,33 @@ def use_cached_features(run: Run, algorithm: Trainable, feed: Feed) -> None:
             f"cannot cache the features in {folder.parent}: {error.strerror or error}. They are "
             "computed at every step instead; --cache_dir chooses another place"
         )
-        return
+        return images
     print(f"Features: {'×'.join(map(str, shape[1:]))} for each image, cached in {folder}")
-    data = dataclasses.replace(run.data, pixels=rows)
-    feed.images = FrozenOutputs(data, images.mean, images.std, images.device)
+    data = dataclasses.replace(images.data, pixels=rows)
     backbone.skips_frozen = True
+    return FrozenOutputs(data, images.mean, images.std, images.device)
 
 
-def _key(run: Run, backbone: Backbone, device: torch.device) -> str:
+def _key(images: Images, backbone: Backbone, config: RunConfig, hparams: Hparams) -> str:
     """Digest all that the features depend on: the images, the frozen layers and the arithmetic."""
-    assert run.config.dataset is not None
-    hparams = run.hparams
+    data, dataset, device = images.data, str(config.dataset), images.device
     facts = [
         _VERSION,
         DECODING,
         version("timm"),
-        run.data.content or run.data.fingerprint,  # other labels leave the features alone
-        run.data.pixel_range,
-        run.data.input_shape,
-        run.data.from_files,
-        reads_as_seen(run.config.dataset),
+        data.content or data.fingerprint,  # other labels leave the features alone
+        data.pixel_range,
+        data.input_shape,
+        data.from_files,
+        reads_as_seen(dataset),
     ]
     facts += [backbone.mean, backbone.std, backbone.frozen_stages, device.type]
     facts += [hparams[name] for name in ("backbone", "freeze_bn", "precision")]
     if backbone.all_frozen:
         facts += [hparams["map_size"], hparams["class_token"]]
     digest = hashlib.sha256(ascii(facts).encode())
-    if dataset_info(run.config.dataset).generated:  # all trials share their fingerprint
-        digest.update(np.ascontiguousarray(run.data.pixels).data)
+    if dataset_info(dataset).generated:  # all trials share their fingerprint
+        digest.update(np.ascontiguousarray(data.pixels).data)
     for layer in backbone.frozen_layers():
         for tensor in layer.state_dict().values():
             digest.update(np.ascontiguousarray(tensor.cpu().numpy()).data)

@@ -31,11 +31,14 @@ def has_bf16(device: torch.device) -> bool:
     return any(map(torch.cpu.get_capabilities().get, _CPU_FEATURES))
 
 
-def resolve_precision(hparams: Hparams, device: torch.device, folder: RunFolder) -> Hparams:
+def resolve_precision(
+    hparams: Hparams, device: torch.device, folder: RunFolder | None = None
+) -> Hparams:
     """Replace ``"auto"``: by what it meant when the folder's run began, or else by what is fast."""
     if hparams["precision"] != "auto":
         return hparams
-    chosen = folder.settings.exists() and read_json(folder.settings)["hparams"]["precision"]
+    stored = read_json(folder.settings)["hparams"] if folder and folder.settings.exists() else {}
+    chosen = stored.get("precision")
     if chosen not in ("default", "bf16"):
         chosen = "bf16" if has_bf16(device) else "default"
     return hparams | {"precision": chosen}

@@ -70,17 +70,7 @@ class Run:
         """Load the data, unless it is given, and split it."""
         assert config.dataset is not None
         weights_digest = _file_digest(hparams["weights"])
-        data = data or load_dataset(
-            config.dataset,
-            config.data_dir,
-            hparams["image_size"],
-            config.trial_seed,
-            None if config.no_cache else cache_home(config.cache_dir),
-            config.skip_unreadable,
-            flags=config,
-            pixel_range=hparams.get("pixel_range"),
-            objects=objects,
-        )
+        data = data or load_data(config, hparams, objects)
         held_out = held_out_indices(config.test_envs, data.domains)
         fractions = config.holdout_fraction, config.uda_holdout_fraction
         splits = make_splits(data, held_out, config.trial_seed, hparams, *fractions)
@@ -108,6 +98,7 @@ class Run:
             data_dir=data_dir or config.data_dir,
             cache_dir=cache_dir,
             output_dir=str(folder.path),
+            fixes=config.fixes and str(folder.fixes),  # the user's file may have changed since
         )
         defaults = declared_values(config.algorithm, str(config.dataset))  # for keys added since
         run = cls.prepare(config, defaults | summary["hparams"] | {"weights": None})
@@ -249,6 +240,20 @@ class Run:
         backbone = backbone_of(algorithm)
         images = Images(self.data, backbone.mean, backbone.std, device)
         return algorithm, Feed(images, self.splits, self.hparams, self.config.seed)
+
+
+def load_data(config: RunConfig, hparams: Hparams, objects: Any = None) -> DomainData:
+    return load_dataset(
+        str(config.dataset),
+        config.data_dir,
+        hparams["image_size"],
+        config.trial_seed,
+        None if config.no_cache else cache_home(config.cache_dir),
+        config.skip_unreadable,
+        flags=config,
+        pixel_range=hparams.get("pixel_range"),
+        objects=objects,
+    )
 
 
 def _check_domains(name: str, splits: Splits, data: DomainData) -> None:

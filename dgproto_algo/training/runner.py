@@ -131,6 +131,12 @@ def _introduce(run: Run, algorithm: Trainable) -> None:
     print(f"Backbone: {backbone_of(algorithm).origin}")
     print(f"Data: {run.config.dataset}, {', '.join(domains)}")
     print(f"Classes ({len(data.classes)}): {some(data.classes, 12)}")
+    if run.config.fixes:
+        names, fixes = [*data.classes, ""], data.fixes.items()
+        applied = [(data.name_of(image), names[label]) for image, (_, label) in fixes]
+        run.folder.write_csv(run.folder.fixes, ("path", "label"), applied)
+        relabelled = sum(old != new >= 0 for _, (old, new) in fixes)
+        print(f"Fixes: {relabelled} relabelled, {(~data.kept).sum()} dropped")
     if hparams["noise_rate"]:
         rows = changed_labels(run.splits, data)
         run.folder.write_noise(rows)

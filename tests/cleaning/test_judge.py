@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 from sklearn.linear_model import Ridge
 from torch.testing import assert_close
 
-from dgproto_algo.cleaning import judge, noise_model, opinions
+from dgproto_algo.cleaning import judge, neighbours, noise_model, opinions, rounds
 from dgproto_algo.cleaning.verdict import protect_small_classes
 from noise_protocols import corrupt_labels, transition_matrix
 
@@ -150,3 +152,86 @@ def test_any_handful_of_images_gets_a_sound_verdict(sizes, scale):
     assert (verdict.score[verdict.flagged] > 0.5).all()
     before, after = (y.bincount(minlength=len(sizes)) for y in (labels, labels[~verdict.flagged]))
     assert (after >= before.clamp(max=10)).all()
+
+
+def test_the_noise_model_matches_its_formula_written_out():
+    torch.manual_seed(0)
+    logits, labels = 2 * torch.randn(12, 4), torch.randint(4, (12,))
+    model = noise_model.NoiseModel([logits], labels, torch.rand(4, 4), leeway=0.8)
+    for name in ("weights", "bias", "odds", "class_odds", "shape", "targets"):
+        setattr(model, name, torch.randn_like(getattr(model, name)))
+    model.near_misses = torch.tensor([-2.0, 1.5])
+    slope, tilt = model.shape.sigmoid()
+    slope, tilt = 0.8 * 2 * (1.1 * slope - 0.1), 0.8 * 0.4 * tilt
+    margins = [float(row.sort().values.diff()[-1]) for row in logits]
+    expected = torch.zeros(12, 4)
+    for i, c in itertools.product(range(12), range(4)):
+        hardness, like = sum(m > margins[i] for m in margins) / 12, logits[i].softmax(dim=0)
+        wrong = (model.odds + model.class_odds[c] + slope * hardness).sigmoid()
+        others = torch.arange(4) != c
+        usual = wrong * F.normalize(others * model.targets[c].exp() * like**tilt, p=1, dim=0)
+        usual[c] = 1 - wrong
+        near = torch.tensor(-2 + 1.5 * hardness).sigmoid()
+        given = (1 - near) * usual + near * F.normalize(others * like, p=1, dim=0)
+        looks = (model.weights[0] * logits[i] + model.bias).softmax(dim=0)
+        expected[i, c] = looks[c] * given[labels[i]]
+    assert_close(model.posterior(), F.normalize(expected, p=1), atol=1e-3, rtol=1e-3)
+
+
+def test_scores_are_calibrated_where_mistakes_fall_on_hard_images():
+    features, truth, domains = clusters([1000] * 4, spread=1.9)
+    centres = torch.stack([features[truth == c].mean(dim=0) for c in range(4)])
+    distances = torch.cdist(features, centres)
+    own = distances.gather(1, truth[:, None])[:, 0]
+    nearest, rival = distances.scatter(1, truth[:, None], 1e9).min(dim=1)
+    hardness = (own - nearest).argsort().argsort() / len(truth)
+    wrong = (
+        torch.rand(len(truth), generator=torch.Generator().manual_seed(1)) < 0.07 + 0.3 * hardness
+    )
+    score = judge(features, torch.where(wrong, rival, truth), domains, 4).score
+    assert score.mean().item() == pytest.approx(wrong.numpy().mean(), rel=0.2)
+    for part in (score < 0.1, (score >= 0.1) & (score < 0.9), score >= 0.9):
+        assert score[part].mean().item() == pytest.approx(wrong[part].numpy().mean(), abs=0.1)
+
+
+@pytest.mark.parametrize(("jitter", "named"), [(0.05, False), (0.7, True)])
+def test_the_frames_of_a_mislabelled_burst_do_not_vouch_for_each_other(jitter, named, monkeypatch):
+    features, labels, _ = clusters([300] * 4, spread=1.5, width=128)
+    firsts = torch.arange(0, 1200, 80).repeat_interleave(12)
+    shake = jitter * torch.randn(len(firsts), 128, generator=torch.Generator().manual_seed(1))
+    kept = torch.arange(1200) % 80 > 0
+    features = torch.cat([features[kept], features[firsts] + shake])
+    labels = torch.cat([labels[kept], (labels[firsts] + 1 + firsts // 80 % 3) % 4])
+    groups = torch.cat([torch.arange(1200)[kept], firsts]) if named else None
+    flagged = judge(features, labels, 0 * labels, 4, groups).flagged
+    assert flagged[-len(firsts) :].float().mean() > 0.75 and flagged[: -len(firsts)].sum() < 12
+    monkeypatch.setattr(neighbours, "BURST_SIMILARITIES", ())
+    assert judge(features, labels, 0 * labels, 4).flagged[-len(firsts) :].float().mean() < 0.25
+
+
+def test_bursts_join_copies_and_groups_but_not_a_whole_class():
+    features, labels, _ = clusters([40, 40], spread=3, width=256)
+    features[1] = features[2] = features[0]
+    features[40:] = features[40] + 0.01 * features[40:]
+    groups = torch.arange(80)
+    groups[7] = 2
+    bursts = rounds.Layout.of(features, labels, groups).bursts
+    assert (bursts == bursts[0]).nonzero().ravel().tolist() == [0, 1, 2, 7]
+    assert len(bursts.unique()) == 77
+
+
+@pytest.mark.parametrize("block", [100, 40])
+def test_neighbours_match_a_search_by_hand_and_blocks_keep_copies_together(block):
+    torch.manual_seed(0)
+    x = F.normalize(torch.randn(50, 8).repeat(2, 1) + 1e-3 * torch.randn(100, 8))
+    found = neighbours.nearest(x, block)
+    assert (found.index[:, 0] == (torch.arange(100) + 50) % 100).float().mean() > 0.9
+    expected = (x @ x.T).fill_diagonal_(-2).sort(descending=True).values[:, :64]
+    assert block < 100 or torch.allclose(found.similarity, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("size", [12, 30])
+def test_a_rare_class_is_not_suspect_for_being_rare(size):
+    features, truth, domains = clusters([700] * 3 + [size], spread=1.2)
+    labels = torch.cat([corrupted(truth[:2100], 3, "symm_exc", 0.2), truth[2100:]])
+    assert judge(features, labels, domains, 4).score[2100:].mean() < 0.1

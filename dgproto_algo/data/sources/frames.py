@@ -73,27 +73,29 @@ def table_of(
     frame = frame.reset_index(drop=True)
     for name in ("path", "label", "domain", "split"):
         if name in frame:
-            _refuse(frame, frame[name].fillna("") == "", f"the {name} is empty")
+            refuse_rows(frame, frame[name].fillna("") == "", f"the {name} is empty")
     frame = frame.fillna("")
-    frame["path"] = [_relative(path, base) for path in frame.path.tolist()]
+    frame["path"] = [relative_path(path, base) for path in frame.path.tolist()]
     if "domain" not in frame:
         frame["domain"] = ONE_DOMAIN
     _unify_spellings(frame, ["domain"])
     _unify_spellings(frame, labels := [name for name in ("label", "true_label") if name in frame])
     if "split" in frame:
         splits = frame.split.map({name: split_named(name) for name in frame.split.unique()})
-        _refuse(frame, splits.isna(), f"the split is none of {', '.join(SPLITS)}", "split")
+        refuse_rows(frame, splits.isna(), f"the split is none of {', '.join(SPLITS)}", "split")
         frame["split"] = splits.astype(int)
     frame = _without_repeats(frame)
     if "group" in frame:  # an image without one is a group by itself
         frame["group"] = frame.group.str.casefold().where(frame.group != "", "\0" + frame.path)
         if "split" in frame:
-            _refuse(frame, _disagree(frame, "group", "split"), "a group is in two splits", "group")
+            refuse_rows(
+                frame, _disagree(frame, "group", "split"), "a group is in two splits", "group"
+            )
     if files:
         folder = f"{base}{os.sep}"
         there = [os.path.isfile(os.path.join(folder, path)) for path in frame.path.tolist()]  # noqa: PTH113, PTH118
         problem = f"files are missing (paths start at {base}; see --data_dir)"
-        _refuse(frame, ~pd.Series(there, frame.index), problem, "path")
+        refuse_rows(frame, ~pd.Series(there, frame.index), problem, "path")
     present = frame.domain.unique().tolist()
     listed = [name for name in domains if name in present] + sorted({*present} - {*domains})
     ordered = in_official_order({name: name for name in listed}, dataset_info(dataset))
@@ -119,7 +121,7 @@ def table_of(
     )
 
 
-def _relative(path: str, base: Path) -> str:
+def relative_path(path: str, base: Path) -> str:
     path = posixpath.normpath(path.replace("\\", "/"))
     if path.startswith(("/", "~")):
         path = os.path.expanduser(path).removeprefix(f"{base.absolute()}/")  # noqa: PTH111
@@ -157,7 +159,7 @@ def _without_repeats(frame: pd.DataFrame) -> pd.DataFrame:
     repeated = frame[frame.path.duplicated(keep=False)]
     for name in (name for name in COLUMNS[1:] if name in frame):
         problem = "is in two splits" if name == "split" else f"has two {name}s"
-        _refuse(repeated, _disagree(repeated, "path", name), f"an image {problem}", "path")
+        refuse_rows(repeated, _disagree(repeated, "path", name), f"an image {problem}", "path")
     if len(repeated):
         warn(
             f"taking an image once that is listed again, in {_rows(frame[frame.path.duplicated()])}"
@@ -169,7 +171,7 @@ def _disagree(frame: pd.DataFrame, within: str, on: str) -> Any:
     return frame.groupby(within)[on].transform("nunique") > 1
 
 
-def _refuse(frame: pd.DataFrame, wrong: Any, problem: str, shown: str | None = None) -> None:
+def refuse_rows(frame: pd.DataFrame, wrong: Any, problem: str, shown: str | None = None) -> None:
     if wrong.any():
         rows = frame[wrong].sort_values(shown, kind="stable") if shown else frame[wrong]
         raise UserError(f"{problem} in {_rows(rows, shown)}")

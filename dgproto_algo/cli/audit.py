@@ -1,0 +1,67 @@
+"""Find wrong labels, images of no class and duplicates, and write a page to review them."""
+
+import argparse
+import shlex
+from pathlib import Path
+
+from dgproto_algo.cli.options import (
+    OneHparams,
+    add_cache_arguments,
+    add_device_argument,
+    add_source_arguments,
+)
+from dgproto_algo.runs.files import Record
+from dgproto_algo.text import aligned, printable
+
+_LISTED = 10
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--data_dir", help="a tree of folders, or where a manifest's paths start")
+    add("--dataset", help="default: PACS or VLCS if --data_dir holds just that, else Folders")
+    add("--output_dir", required=True, help="gets issues.csv, audit.json and review.html")
+    add(
+        "--hparams", action=OneHparams, help="backbone keys as JSON (default: DINOv2-small, 224 px)"
+    )
+    add("--skip_unreadable", action="store_true", help="leave out, and record, unreadable images")
+    add_device_argument(parser)
+    add_cache_arguments(parser)
+    add_source_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from dgproto_algo.api import audit
+
+    print(printable(report(audit(**vars(args)).attrs)))
+    page = shlex.quote(str(Path(args.output_dir, "review.html")))
+    print(f"\nOpen {page}, export fixes.csv, and pass it to dgproto train with --fixes")
+
+
+def report(summary: Record) -> str:
+    lines = [f"\nFlagged {summary['flagged']:,} of {summary['images']:,} labels"]
+    if (rate := summary["estimated_noise_rate"]) is not None:
+        lines[0] += f"; an estimated {rate:.1%} are wrong"
+        for kind in ("class", "domain"):
+            if len(parts := summary[f"by_{kind}"]) > 1:
+                lines += ["", _noisiest(kind, parts)]
+    if pairs := summary["most_confused"][:_LISTED]:
+        rows = [[pair["label"], pair["suggested"], f"{pair['images']:,}"] for pair in pairs]
+        lines += ["", aligned([["labelled", "looks like", "flagged"], *rows], left=2)]
+    copies = [f"{n:,} {kind.replace('_', ' ')}" for kind, n in summary["duplicates"].items()]
+    lines += ["", f"Images that may belong to no class: {summary['outliers']:,}"]
+    lines.append(f"Duplicates: {', '.join(copies[:2])}; of those, {', '.join(copies[2:])}")
+    if truth := summary.get("against_true_label"):
+        figures = [f"{name} {value:.1%}" for name, value in truth.items() if value is not None]
+        lines.append(f"Against true_label: {', '.join(figures)}")
+    return "\n".join(lines)
+
+
+def _noisiest(kind: str, parts: Record) -> str:
+    ranked = sorted(parts.items(), key=lambda item: -item[1]["estimated_noise_rate"])
+    rows = [
+        [name, f"{part['images']:,}", f"{part['flagged']:,}", f"{part['estimated_noise_rate']:.1%}"]
+        for name, part in ranked[:_LISTED]
+    ]
+    more = f"\nand {len(parts) - _LISTED} more in audit.json" * (len(parts) > _LISTED)
+    return aligned([[kind, "images", "flagged", "estimated wrong"], *rows]) + more
