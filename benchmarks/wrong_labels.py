@@ -72,6 +72,13 @@ def row(case: Case) -> str:
     return f"| {name} | {wrong.mean():.1%} | {ours.score.mean():.1%} | {found} |"
 
 
+def calibration(case: Case) -> str:
+    name, features, labels, truth = case
+    fifths = (5 * find_wrong_labels(features, labels).score).astype(int).clip(upper=4)
+    shares = pd.Series(labels != truth).groupby(fifths).mean()
+    return f"{name}, wrong by fifth of the score: {', '.join(f'{s:.0%}' for s in shares)}"
+
+
 def injected(name: str, features: Any, truth: Any) -> Iterator[Case]:
     yield f"{name}, true labels", features, truth, truth
     for kind, rate in (("symm_exc", 0.1), ("symm_exc", 0.4), ("pair", 0.4)):
@@ -178,6 +185,9 @@ def main() -> None:
     print(HEADINGS)
     for case in cases:
         print(row(case), flush=True)
+    for case in cases:
+        if case[0].startswith("CIFAR-10N"):
+            print(f"\n{calibration(case)}")
     if args.data_dir:
         print(bursts(data, features, args.data_dir))
     if args.cifar and args.office:

@@ -8,7 +8,7 @@ from dgproto_algo.cleaning.neighbours import Neighbours
 
 _IMAGES_PER_RANK = 50  # so that strays of up to a fiftieth cannot keep each other company
 _LEAST_RANK = 5
-_LEAST_PEERS = 20
+_LEAST_PEERS = 50
 _THRESHOLD = 2.5  # robust standard deviations, at which the score is a half
 
 
@@ -31,10 +31,11 @@ def _deviations(values: Tensor, peers: list[Tensor]) -> Tensor:
 
     Some classes are far more varied than others, and more so in some domains.
     """
-    found = values - values.median()
+    found, spreads = values - values.median(), torch.zeros_like(values)
     for groups in peers:
         order, sizes = groups.argsort(stable=True), groups.unique(return_counts=True)[1]
         for members in order.split(sizes.tolist()):
             if len(members) >= _LEAST_PEERS:
-                found[members] = values[members] - values[members].median()
-    return found / (found.abs().median() / 0.6745).clamp(min=1e-6)
+                found[members] = own = values[members] - values[members].median()
+                spreads[members] = own.abs().median()
+    return 0.6745 * found / spreads.maximum(found.abs().median()).clamp(min=1e-6)
