@@ -72,12 +72,11 @@ def _launch(plan: Plan, options: Options) -> int:
     on_cluster = options.launcher == "slurm" or options.ray_address or "RAY_ADDRESS" in os.environ
     if todo and (launcher is local or not on_cluster):
         local.check_device(options)
+    if todo and launcher is local:
+        local.start_workers(options, len(todo))
     print(f"Checking {len(jobs)} jobs; {len(todo)} are left to run", flush=True)
     preflight.check_jobs(jobs)
-    tasks = [
-        Task(train_flags(job.config), job.config.output_dir, options.cpus_per_job, options.retries)
-        for job in todo
-    ]
+    tasks = [_task(job, options) for job in todo]
     failed = 0
     if tasks:
         options.output_dir.mkdir(parents=True, exist_ok=True)
@@ -95,6 +94,17 @@ def _launch(plan: Plan, options: Options) -> int:
     print(report_status(plan))
     print(f"For the tables: dgproto collect --input_dir {shlex.quote(str(options.output_dir))}")
     return int(failed > 0)
+
+
+def _task(job: Job, options: Options) -> Task:
+    from dgproto_algo.backbones import starts_pretrained
+
+    hparams, flags = job.hparams, train_flags(job.config)
+    downloads = starts_pretrained(hparams) and not hparams["weights"]
+    network = (hparams["backbone"], hparams["image_size"]) if downloads else None
+    return Task(
+        flags, job.config.output_dir, options.cpus_per_job, options.retries, network=network
+    )
 
 
 @contextlib.contextmanager

@@ -32,11 +32,11 @@ class Worker:
     def usable(self) -> bool:
         return bool(self.stdin and not self.stdin.closed and self._process.poll() is None)
 
-    def run(self, flags: list[str]) -> tuple[int, str]:
+    def run(self, flags: list[str], network: tuple[str, int] | None) -> tuple[int, str]:
         """Return the job's exit code, and the end of its standard error."""
         assert self.stdin and self._replies
         with contextlib.suppress(BrokenPipeError, ValueError):  # it has ended, or was closed
-            self.stdin.write(json.dumps(flags).encode() + b"\n")
+            self.stdin.write(json.dumps([flags, network]).encode() + b"\n")
         reply = self._replies.readline()
         code = int(reply) if reply else self._process.wait()
         self._errors.seek(max(self._errors.seek(0, os.SEEK_END) - 8000, 0))
@@ -47,6 +47,7 @@ class Worker:
     def close(self) -> None:
         assert self.stdin and self._replies
         self.stdin.close()
+        self._process.kill()  # it may still be importing; any job goes on until it has saved
         self._process.wait()
         self._replies.close()
         self._errors.close()
@@ -54,6 +55,11 @@ class Worker:
 
 _idle: list[Worker] = []
 _lock = threading.Lock()
+
+
+def start(environment: Mapping[str, str]) -> None:
+    """Have a worker do its imports now, ahead of its first job."""
+    _idle.append(Worker(environment))
 
 
 @contextlib.contextmanager

@@ -23,6 +23,7 @@ class Task:
     retries: int
     stopping: bool = False
     _child: pool.Worker | None = None
+    network: tuple[str, int] | None = None  # the pretrained backbone and its image size
 
     def run(self, environment: Mapping[str, str] | None = None) -> bool:
         """Return whether the run is done."""
@@ -56,7 +57,7 @@ class Task:
             self._child = worker
             if self.stopping:
                 self.stop()
-            code, errors = worker.run(self.flags)
+            code, errors = worker.run(self.flags, self.network)
             self._child = None
         return code, _cause(code, errors)
 

@@ -2,11 +2,14 @@
 
 The system closes that pipe however the launcher dies, so no job is ever left running unwatched.
 
-With ``--serve`` it imports the libraries once, and then forks a process for each request on that
-pipe. A job thus starts as a fresh process would after its imports, and its crash ends no other.
+With ``--serve`` it loads the libraries and the pretrained weights once, and then forks a process
+for each request on that pipe. So a job leaves nothing behind, and its crash ends no other.
 """
 
+import atexit
+import contextlib
 import gc
+import io
 import json
 import os
 import signal
@@ -24,6 +27,7 @@ _SHARED = (
     "dgproto_algo.training.runner",
     "dgproto_algo.backbones.timm_models",
     "torch._dynamo",  # which every optimiser imports
+    "wcwidth",
 )
 _CAN_FORK = sys.platform == "linux"  # macOS's frameworks break in a forked process
 
@@ -42,7 +46,7 @@ def _train(flags: list[str]) -> int:
 
 
 def _serve() -> NoReturn:
-    """Answer each line, a JSON list of flags, with a line that has the job's exit code."""
+    """Answer each line of JSON, ``[flags, network]``, with a line that has the exit code."""
     replies = os.dup(1)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the job, which saves
@@ -50,15 +54,30 @@ def _serve() -> NoReturn:
         import_module(module)
     gc.freeze()  # or each job's collector would copy all those objects' pages
     for line in sys.stdin:
-        flags = json.loads(line)
+        flags, network = json.loads(line)
+        if network and _CAN_FORK:
+            with contextlib.suppress(Exception):  # the job meets it again, and reports it
+                import_module("dgproto_algo.backbones.timm_models").preload(*network)
         if not (job := os.fork()):
             os.close(replies)
             signal.signal(signal.SIGINT, signal.default_int_handler)
             if not _CAN_FORK:
                 os.execv(sys.executable, [sys.executable, "-m", "sweeps.worker", *flags])
-            sys.exit(_train(flags))
+            _exit_quickly(_train(flags))
         os.write(replies, b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(job, 0)[1]))
     os._exit(0)  # it has nothing to save
+
+
+def _exit_quickly(code: int) -> NoReturn:
+    """Let plugins' threads and handlers finish, but skip the unloading of the libraries."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    for file in gc.get_objects():  # only the job's own, since the others are frozen
+        if issubclass(type(file), io.TextIOWrapper | io.BufferedWriter):
+            with contextlib.suppress(OSError, ValueError):
+                file.flush()
+    sys.stderr.flush()
+    os._exit(code)
 
 
 if __name__ == "__main__":

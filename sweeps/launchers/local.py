@@ -10,8 +10,9 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from dgproto_algo.errors import UserError
 from dgproto_algo.machine import memory_bytes, usable_cores
+from sweeps import pool
 from sweeps.launchers import Options
-from sweeps.task import Task
+from sweeps.task import Task, job_environment
 
 _MEMORY_PER_CPU_JOB = 4 * 2**30  # a ResNet-50 at the paper's batch
 
@@ -38,25 +39,35 @@ def _mig_devices() -> list[str]:
     return [name for names in cards for name in names[1:] or names] if is_split else []
 
 
+def _has_apple_gpu() -> bool:
+    import torch
+
+    return torch.backends.mps.is_available()
+
+
+def start_workers(options: Options, jobs: int) -> None:
+    """Let the workers import while the launcher checks the jobs."""
+    for slot in slots(options)[:jobs]:
+        pool.start(job_environment(options.cpus_per_job, slot))
+
+
 def check_device(options: Options) -> None:
     """Refuse, before any data is read, a sweep that would miss this machine's GPU."""
-    from dgproto_algo.training.devices import refuse_unusable_gpu
-
     if options.device in ("auto", "cuda"):
+        from dgproto_algo.training.devices import refuse_unusable_gpu
+
         refuse_unusable_gpu()
 
 
 def slots(options: Options) -> list[dict[str, str]]:
     """Return the environment of each job that runs at one time."""
-    import torch
-
     gpus = visible_gpus() if options.device in ("auto", "cuda") else []
     if gpus:
         count = options.jobs or len(gpus) * options.jobs_per_gpu
         return [{"CUDA_VISIBLE_DEVICES": gpus[index % len(gpus)]} for index in range(count)]
     if options.device == "cuda":
         raise UserError("--device cuda: PyTorch sees no GPU")
-    if options.device == "mps" or (options.device == "auto" and torch.backends.mps.is_available()):
+    if options.device == "mps" or (options.device == "auto" and _has_apple_gpu()):
         return [{}] * (options.jobs or options.jobs_per_gpu)
     fitting = min(usable_cores() // options.cpus_per_job, memory_bytes() // _MEMORY_PER_CPU_JOB)
     return [{}] * (options.jobs or max(fitting, 1))
@@ -75,9 +86,9 @@ def run(tasks: Sequence[Task], options: Options) -> Iterator[Task]:
             free.put(slot)
         return task
 
-    with ThreadPoolExecutor(free.qsize()) as pool:
+    with ThreadPoolExecutor(free.qsize()) as threads:
         try:
-            for future in as_completed([pool.submit(work, task) for task in tasks]):
+            for future in as_completed([threads.submit(work, task) for task in tasks]):
                 yield future.result()
         finally:
             for task in tasks:

@@ -37,7 +37,8 @@ def losses(folder):
 
 
 @pytest.mark.parametrize(("name", "hparams"), CASES)
-def test_the_objective_reads_no_value_and_has_fixed_shapes(name, hparams):
+def test_the_objective_reads_no_value_and_has_fixed_shapes(name, hparams, monkeypatch):
+    monkeypatch.setattr(torch, "_standard_gamma", torch.ones_like)  # torch 2.11 has none on meta
     model = build(name, hparams).to("meta")
     model.objective(minibatches((3, 28, 28), device="meta"))["loss"].backward()
     assert model.classifier.weight.grad.is_meta
