@@ -79,6 +79,7 @@ def test_a_run_resumes_there_and_every_command_works(kind, options, tmp_path, mo
     options = options | {"algorithm": "ProtoCollab"}
     train(tmp_path / "cpu", CALLBACKS, **options)
     run, images = tmp_path / "gpu", options["data_dir"] / "art" / "cat"
+    small = "--hparams", '{"backbone": "digits_cnn", "image_size": 16, "precision": "fp32"}'
     with fake_gpu(kind) as kernels:
         with monkeypatch.context() as patch:
             signal_at(patch, 12, signal.SIGTERM)
@@ -89,6 +90,7 @@ def test_a_run_resumes_there_and_every_command_works(kind, options, tmp_path, mo
         assert losses(run) == pytest.approx(losses(tmp_path / "cpu"), rel=2e-3)
         for words in (
             ["predict", run, images],
+            ["audit", "--data_dir", options["data_dir"], "--output_dir", tmp_path / "a", *small],
             ["suspects", run, "--selection", "swad", "--max_images", 2],
             ["plot", "tsne", run, "--output", tmp_path / "a.png"],
             ["plot", "attention", run, images / "00.png", "--output", tmp_path / "b.png"],
