@@ -5,8 +5,6 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from dgproto_algo import catalog
-from noise_protocols.registry import REGISTERED
 from tests import support
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -38,18 +36,9 @@ def private_environment(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def no_plugin_is_left(monkeypatch, tmp_path_factory):
-    """Forget what a test registered, and the files that it imported for that."""
-    tables = [catalog.ALGORITHMS, catalog.CALLBACKS, catalog.DATASETS, REGISTERED]
-    before, modules = list(map(dict, tables)), set(sys.modules)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    yield
-    for table, entries in zip(tables, before, strict=True):
-        for name in table.keys() - entries.keys():
-            del table[name]
-    homes = str(tmp_path_factory.getbasetemp()), str(support.EXAMPLES)
-    for name in sys.modules.keys() - modules:
-        if str(vars(sys.modules[name]).get("__file__")).startswith(homes):
-            del sys.modules[name]
+    with support.forgetting_plugins(tmp_path_factory.getbasetemp()):
+        yield
 
 
 def _folder_from(variable, what):

@@ -12,7 +12,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from dgproto_algo import catalog
 from dgproto_algo.cli.main import main
+from noise_protocols.registry import REGISTERED
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
@@ -43,6 +45,20 @@ def to_first(labels, num_classes, rate, rng):
 def plugin(folder, text=SMOOTHED, name="smoothed.py"):
     (folder / name).write_text(text)
     return folder / name
+
+
+@contextlib.contextmanager
+def forgetting_plugins(folder):
+    """Forget what was registered meanwhile, and the files that were imported for that."""
+    tables = [catalog.ALGORITHMS, catalog.CALLBACKS, catalog.DATASETS, REGISTERED]
+    before, modules = list(map(dict, tables)), set(sys.modules)
+    yield
+    for table, entries in zip(tables, before, strict=True):
+        for name in table.keys() - entries.keys():
+            del table[name]
+    for name in sys.modules.keys() - modules:
+        if str(vars(sys.modules[name]).get("__file__")).startswith((str(folder), str(EXAMPLES))):
+            del sys.modules[name]
 
 
 def write_folders(root, domains=("art", "photo", "sketch"), per_class=10, size=(24, 20)):

@@ -19,7 +19,7 @@ from sweeps.cli import main
 from sweeps.launchers import Options, local, on_slurm
 from sweeps.plan import train_flags
 from sweeps.task import Task
-from tests.support import EXAMPLES, plugin, python
+from tests.support import EXAMPLES, forgetting_plugins, plugin, python
 
 # A plugin's algorithm, which each launcher's jobs must import for themselves.
 GRID = f"""
@@ -57,7 +57,8 @@ def wait_for(condition):
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     root = tmp_path_factory.mktemp("sweep")
-    assert main(words("launch", root)) == 0
+    with forgetting_plugins(root):
+        assert main(words("launch", root)) == 0
     return root
 
 
