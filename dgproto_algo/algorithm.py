@@ -1,7 +1,7 @@
 """What the runner can train, and the base class of algorithms."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -13,10 +13,14 @@ from dgproto_algo.caveats import caveat, idle_loss
 from dgproto_algo.errors import DivergedError, UserError
 from dgproto_algo.hparams import Hparams, complete
 from dgproto_algo.hparams.owners import Defaults
+from dgproto_algo.optimizers import build_optimizer
 from dgproto_algo.registry import find_algorithm
 
 Minibatches = Batch
 Terms = dict[str, Tensor]  # scalar tensors by name
+# Applies a function to all training images, unaugmented and in evaluation mode. It returns the
+# outputs and the labels, on the CPU and in the order of a batch's indices.
+TrainingPass = Callable[[Callable[[Tensor], Tensor]], tuple[Tensor, Tensor]]
 
 
 class Trainable(nn.Module):
@@ -39,6 +43,9 @@ class Trainable(nn.Module):
 
     def prepare(self, num_images: int, num_steps: int) -> None:
         """Learn the run's size before its first step. Register any per-image buffers here."""
+
+    def before_step(self, step: int, training_pass: TrainingPass) -> None:
+        """In our runner only. Make any pass first, and then change state: a signal may cut it."""
 
     def step(self, minibatches: Minibatches) -> Terms:
         """Optimise, and return the terms to log without waiting for the device."""
@@ -111,12 +118,7 @@ class Algorithm(Trainable):
         self.classifier = self.new_classifier()
         self._updates = 0
         self.build()
-        self.optimizer = torch.optim.Adam(
-            self.parameter_groups(),
-            lr=self.hparams["lr"],
-            weight_decay=self.hparams["weight_decay"],
-            fused=True,
-        )
+        self.optimizer = build_optimizer(self, self.parameter_groups(), self.hparams)
 
     def build(self) -> None:
         """Add the algorithm's own modules, before the optimiser is made."""

@@ -29,13 +29,14 @@ class NoisyDataset:
         seed: int = 0,
         labels: ArrayLike | None = None,
         matrix: ArrayLike | None = None,
+        scores: ArrayLike | None = None,
     ) -> None:
         self.dataset = dataset
         self.clean_targets = labels_of(dataset) if labels is None else np.array(labels)
         if len(self.clean_targets) != len(dataset):
             raise ValueError(f"got {len(self.clean_targets)} labels for {len(dataset)} samples")
         self.targets = corrupt_labels(
-            self.clean_targets, num_classes, noise_type, rate, seed, matrix
+            self.clean_targets, num_classes, noise_type, rate, seed, matrix, scores
         )
         self.changed = np.flatnonzero(self.targets != self.clean_targets)
 

@@ -9,7 +9,7 @@ from noise_protocols.registry import REGISTERED, Random, register_noise
 
 Labels = NDArray[np.int64]
 
-NOISE_TYPES = ("none", "symm_inc", "symm_exc", "pair", "matrix")  # those built in
+NOISE_TYPES = ("none", "symm_inc", "symm_exc", "pair", "matrix")  # those with a transition matrix
 ROW_TOLERANCE = 0.011  # of a row's sum: enough for 0.33, 0.33, 0.33
 
 
@@ -38,6 +38,7 @@ def corrupt_labels(
     rate: float,
     seed: int,
     matrix: ArrayLike | None = None,
+    scores: ArrayLike | None = None,
 ) -> NDArray[np.int64]:
     """Return a copy of ``labels`` in which ``round(rate * n)`` of each class's n are redrawn.
 
@@ -45,6 +46,9 @@ def corrupt_labels(
     the next class. ``matrix`` shares class i's out by row i of ``matrix``, each count right to
     within one. The result depends on the arguments alone. Except under ``matrix``, for one seed a
     higher rate extends a lower rate's changes.
+
+    ``instance`` flips each label with a chance near ``rate``, to a class drawn from the softmax of
+    that image's ``scores``, ``[N, C]``, such as :func:`instance_scores` gives.
     """
     _check_protocol(num_classes, noise_type, rate)
     rows = _checked_matrix(matrix, num_classes, noise_type)
@@ -54,6 +58,12 @@ def corrupt_labels(
     if rate == 0:
         return clean
     options = {} if rows is None else {"matrix": rows}
+    if (scores is not None) != (noise_type == "instance"):
+        raise ValueError("scores and the noise_type 'instance' go together")
+    if scores is not None:
+        options["scores"] = logits = np.asarray(scores, np.float64)
+        if logits.shape != (len(clean), num_classes) or not np.isfinite(logits).all():
+            raise ValueError(f"scores must be finite, and of shape {len(clean), num_classes}")
     noisy = REGISTERED[noise_type].corrupt(clean, num_classes, rate, Random(seed), **options)
     try:
         if np.shape(noisy) != clean.shape:

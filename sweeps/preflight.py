@@ -8,6 +8,7 @@ from pathlib import Path
 from dgproto_algo.catalog import DATASETS
 from dgproto_algo.caveats import caveat, recording_caveats
 from dgproto_algo.errors import UserError, some, warn
+from dgproto_algo.hparams.declarations import NOISE_KEYS
 from dgproto_algo.machine import bytes_text, free_bytes
 from dgproto_algo.runs.files import read_json
 from sweeps.plan import Job
@@ -53,11 +54,13 @@ def check_jobs(jobs: Sequence[Job]) -> None:
     import torch
 
     from dgproto_algo.data.dataset import DomainData
+    from dgproto_algo.data.splits import Splits
     from dgproto_algo.training.precision import resolve_precision
     from dgproto_algo.training.run import Run
 
     cpu = torch.device("cpu")
     loaded: dict[object, DomainData] = {}
+    splits: dict[object, Splits] = {}
     built = set()
     outdated: dict[str, list[str]] = defaultdict(list)
     for job in jobs:
@@ -65,11 +68,13 @@ def check_jobs(jobs: Sequence[Job]) -> None:
         info = DATASETS[str(config.dataset)]
         decoding = hparams["image_size"], hparams["pixel_range"], config.source_flags()
         source = config.dataset, repr(decoding), info.generated and config.trial_seed
+        fractions = config.holdout_fraction, config.uda_holdout_fraction
+        noise = [hparams[key] for key in NOISE_KEYS]
+        cut = source, repr((config.test_envs, config.trial_seed, fractions, noise))
         with _naming(job):
-            run = Run.prepare(
-                config, resolve_precision(hparams, cpu, job.folder), loaded.get(source)
-            )
-            loaded[source] = run.data
+            resolved = resolve_precision(hparams, cpu, job.folder)
+            run = Run.prepare(config, resolved, loaded.get(source), splits=splits.get(cut))
+            loaded[source], splits[cut] = run.data, run.splits
             if info.domains and len(info.domains) != len(run.data.domains):
                 raise UserError(
                     f"a sweep needs all {len(info.domains)} domains of {config.dataset}"

@@ -146,14 +146,17 @@ def fresh_domainbed():
 def minibatches(shape=(1, 28, 28), classes=5, domains=3, size=4, seed=0, **to):
     import torch
 
+    from dgproto_algo.batch import Batch
+
     generator = torch.Generator().manual_seed(seed)
-    return [
+    pairs = [
         (
             torch.randn(size, *shape, generator=generator).to(**to),
             torch.randint(classes, (size,), generator=generator).to(to.get("device", "cpu")),
         )
         for _ in range(domains)
     ]
+    return Batch(pairs, torch.arange(domains * size, device=to.get("device")).split(size))
 
 
 def signal_at(monkeypatch, batch, number):

@@ -79,13 +79,21 @@ class Backbone(nn.Module):
             layer for stage in [*self.stages().values()][: self.frozen_stages] for layer in stage
         ]
 
-    def forward(self, x: Tensor, after_stage: StageHook | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, after_stage: StageHook | None = None, skip_frozen: bool = False
+    ) -> Tensor:
         """Return the feature map. ``after_stage(i, output)`` may replace stage i's output."""
-        return self._run(x, self.frozen_stages if self.skips_frozen else 0, None, after_stage)
+        start = self.frozen_stages if skip_frozen or self.skips_frozen else 0
+        return self._run(x, start, None, after_stage)
 
     def frozen_output(self, x: Tensor) -> Tensor:
-        """Return what the frozen stages make of images."""
-        return self._run(x, 0, self.frozen_stages, None)
+        """Return what the frozen stages make of the input."""
+        skipped = self.skips_frozen or not self.frozen_stages
+        return x if skipped else self._run(x, 0, self.frozen_stages, None)
+
+    def after_frozen(self, x: Tensor) -> Tensor:
+        """Return the feature map, from :meth:`frozen_output`."""
+        return self(x, skip_frozen=True)
 
     def _run(self, x: Tensor, start: int, stop: int | None, after: StageHook | None) -> Tensor:
         x = x.contiguous(memory_format=torch.channels_last)

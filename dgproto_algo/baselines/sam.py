@@ -1,6 +1,9 @@
 """Sharpness-aware minimisation (Foret et al., 2021)."""
 
+from typing import Any
+
 import torch
+from torch import Tensor
 
 from dgproto_algo.algorithm import Minibatches, Terms, detached
 from dgproto_algo.backbones import live_batch_norms
@@ -15,11 +18,17 @@ class SAM(ERM):
 
     needs_images = False
     defaults = (
-        Hparam("sam_rho", 0.05, NON_NEGATIVE, "SAM: the radius ρ.", choice(0.01, 0.02, 0.05, 0.1)),
-    )
+        Hparam("sam_rho", 0.05, NON_NEGATIVE, "SAM and SAGM: the radius ρ.",
+               choice(0.01, 0.02, 0.05, 0.1)),
+    )  # fmt: skip
+    first_gradient_share = 0.0
+
+    def displacement(self, norm: Tensor) -> Tensor:
+        """Return the multiple of the gradient by which to move the weights."""
+        return self.hparams["sam_rho"] / (norm + 1e-12)
 
     def step(self, minibatches: Minibatches) -> Terms:
-        parameters = self.optimizer.param_groups[0]["params"]
+        parameters: list[Tensor] = [p for p in self.parameters() if p.requires_grad]
         self.optimizer.zero_grad()
         loss = self.objective(minibatches)["loss"]
         gradients = list(torch.autograd.grad(loss, parameters))
@@ -29,11 +38,13 @@ class SAM(ERM):
         with torch.no_grad():
             originals = [tensor.clone() for tensor in kept]
             norm = torch.nn.utils.get_total_norm(gradients)
-            torch._foreach_mul_(gradients, self.hparams["sam_rho"] / (norm + 1e-12))
-            torch._foreach_add_(parameters, gradients)
+            torch._foreach_add_(parameters, torch._foreach_mul(gradients, self.displacement(norm)))
         perturbed = self.objective(minibatches)["loss"]
         perturbed.backward()
         with torch.no_grad():
             torch._foreach_copy_(kept, originals)
+            if self.first_gradient_share:
+                second: Any = [p.grad for p in parameters]
+                torch._foreach_lerp_(second, gradients, self.first_gradient_share)
         self.optimizer.step()
         return detached({"loss": loss, "loss_perturbed": perturbed})

@@ -32,6 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--metric", nargs="+", default=["ood", "id"],
         help="of ood, id and val (default: the first two), and balanced, worst and by_class, or "
              "such as ood_balanced; choose settings by val or val_balanced alone")
+    add("--tune", nargs="+", default=(), metavar="KEY",
+        help="choose these keys' values by validation, instead of giving each value a row")
     add("--spread", default="domainbed", help="domainbed (default), sem or std")
     add("--digits", type=int, choices=range(7), help="decimals (default: 1; with --table: 2)")
     # fmt: on
@@ -50,7 +52,8 @@ def run(args: argparse.Namespace) -> None:
     format = args.format or next((f for f, end in _SUFFIXES.items() if name.endswith(end)), "text")
     style = Style(args.spread, (2 if args.table else 1) if args.digits is None else args.digits)
     selections = args.selection or DEFAULT_SELECTIONS
-    report = Report.of(args.input_dir, selections, style, args.table, args.paper, args.metric)
+    layout = args.table, args.paper, args.metric
+    report = Report.of(args.input_dir, selections, style, *layout, args.tune)
     text = report.render(format)
     if output:
         output.write_text(text, "utf-8", "backslashreplace")

@@ -1,20 +1,40 @@
-"""Score an ensemble of finished runs, as EoA does."""
+"""Score an ensemble of finished runs, as EoA does, or average their weights, as DiWA does."""
 
 import argparse
 
+from dgproto_algo.cli.options import add_device_argument
 from dgproto_algo.runs.files import RunFolder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", metavar="RUN_DIR", help="runs of one trial seed")
-    parser.add_argument("--output_dir", required=True, help="the folder for the ensemble's result")
-    parser.add_argument("--selection", default="eoa", help="each run's model (default: eoa)")
+    # fmt: off
+    add = parser.add_argument
+    add("runs", nargs="+", metavar="RUN_DIR", help="runs of one trial seed")
+    add("--output_dir", required=True, help="the folder for the result")
+    add("--selection", help="each run's model (default: eoa; with --average_weights: iid)")
+    group = parser.add_argument_group("DiWA, which needs the runs' data")
+    add = group.add_argument
+    add("--average_weights", nargs="?", const="uniform", choices=("uniform", "greedy"),
+        help="of all runs, or of those that validation accuracy admits")
+    add("--data_dir", help="if the data has moved")
+    add("--cache_dir")
+    # fmt: on
+    add_device_argument(group)
 
 
 def run(args: argparse.Namespace) -> None:
-    from dgproto_algo.results.ensemble import score_ensemble
     from dgproto_algo.runs.closing import closing_table
 
-    members = [RunFolder(path) for path in args.runs]
-    summary = score_ensemble(members, RunFolder(args.output_dir), args.selection)
-    print(f"{summary['args']['algorithm']} of {len(members)} runs\n{closing_table(summary)}")
+    members, output = [RunFolder(path) for path in args.runs], RunFolder(args.output_dir)
+    if kind := args.average_weights:
+        from dgproto_algo.inference.averaging import average_weights
+        from dgproto_algo.training.devices import choose_device
+
+        where = choose_device(args.device or "auto"), args.data_dir, args.cache_dir
+        summary = average_weights(members, output, args.selection or "iid", kind, *where)
+    else:
+        from dgproto_algo.results.ensemble import score_ensemble
+
+        summary = score_ensemble(members, output, args.selection or "eoa")
+    count = len(summary.get("averaged", members))
+    print(f"{summary['args']['algorithm']} of {count} runs\n{closing_table(summary)}")

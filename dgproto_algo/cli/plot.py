@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _title(folder: RunFolder, settings: Record) -> str:
     hparams = settings["hparams"]
-    noise = f", {hparams['noise_type']} {hparams['noise_rate']:g}" if hparams["noise_rate"] else ""
+    noise = f", {hparams['noise_type']} {hparams['noise_rate']}" if hparams["noise_rate"] else ""
     return f"{settings['args']['algorithm']}{noise}\n{folder.path.resolve().name}"
 
 
@@ -120,7 +120,7 @@ def _confusion(args: argparse.Namespace, plots: Any) -> Any:
     """The confusion matrix, from stored logits. Several runs' counts are added up."""
     import numpy as np
 
-    from dgproto_algo.runs.metrics import FIGURES, member_folders, stored_outputs
+    from dgproto_algo.runs.metrics import FIGURES, logit_folders, stored_outputs
 
     summaries = {path: read_json(RunFolder(path).summary) for path in args.runs}
     first = summaries[args.runs[0]]
@@ -130,7 +130,7 @@ def _confusion(args: argparse.Namespace, plots: Any) -> Any:
     for path, summary in summaries.items():
         if summary["classes"] != classes:
             raise UserError(f"{path} has other classes than {args.runs[0]}")
-        outputs = stored_outputs(member_folders(RunFolder(path), summary), selection)
+        outputs = stored_outputs(logit_folders(RunFolder(path), summary), selection)
         if not (parts := [key for key in outputs if FIGURES[key[1]] == split]):
             raise UserError(f"{path} has no {split} figures of a {selection} model")
         for env, part in sorted(parts):

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from dgproto_algo.caveats import Caveat, caveat, noise_far_from
-from dgproto_algo.data.dataset import DomainData, Indices
+from dgproto_algo.caveats import NO_NOISY_SOURCE, Caveat, caveat, noise_far_from
+from dgproto_algo.data.dataset import DomainData, Indices, Pixels
 from dgproto_algo.data.given import given_parts
+from dgproto_algo.data.noise import Corruption, Rate, check_rate_names, mean_rate
 from dgproto_algo.errors import UserError
 from dgproto_algo.hparams import seed_hash
-from noise_protocols import corrupt_labels
 
 
 def split(indices: Indices, count: int, seed: int) -> tuple[Indices, Indices]:
@@ -75,18 +75,14 @@ def make_splits(
     hparams: Mapping[str, Any],
     holdout_fraction: float = 0.2,
     uda_fraction: float = 0,
+    thumbnails: Pixels | None = None,
 ) -> Splits:
     parts, labels = {}, data.labels.copy()
     as_source = data.labels.copy() if hparams["noisy_val"] or data.true_labels is not None else None
     noisy_parts = ("in", "val") if hparams["noisy_val"] else ("in",)
-    protocol = len(data.classes), hparams["noise_type"], hparams["noise_rate"]
-    check_matrix_fits(matrix := hparams.get("noise_matrix"), len(data.classes))
-
-    def corrupted(indices: Indices, seed: int) -> Indices:
-        try:
-            return corrupt_labels(data.labels[indices], *protocol, seed, matrix)
-        except ValueError as error:  # of a plugin's noise
-            raise UserError(str(error)) from error
+    check_matrix_fits(hparams.get("noise_matrix"), len(data.classes))
+    check_rate_names(hparams["noise_rate"], data.domains)
+    corrupted = Corruption(data, hparams, trial_seed, thumbnails).labels
 
     def usual_parts(env: int, held: bool) -> dict[str, Indices]:
         fractions = holdout_fraction, uda_fraction
@@ -106,11 +102,11 @@ def make_splits(
                 if env in held_out or part == "id":
                     labels[indices] = data.truth[indices]
                 elif part in noisy_parts:
-                    labels[indices] = corrupted(indices, noise_seed(seed, part))
+                    labels[indices] = corrupted(env, indices, noise_seed(seed, part))
         if as_source is not None:
             indices = (usual_parts(env, False) if is_usual else pieces)["in"]
             indices = indices[data.kept[indices]]
-            as_source[indices] = corrupted(indices, noise_seed(seed, "in"))
+            as_source[indices] = corrupted(env, indices, noise_seed(seed, "in"))
     sources = [env for env in range(len(data.domains)) if env not in held_out]
     tests = np.concatenate([p["in" if env in held_out else "id"] for env, p in enumerate(domains)])
     given = np.ones(len(labels), bool) if data.true_labels is None else data.true_labels < 0
@@ -168,11 +164,14 @@ def injected(splits: Splits, data: DomainData) -> Indices:
     return images[splits.labels[images] != data.labels[images]]
 
 
-def check_noise_rate(splits: Splits, data: DomainData, nominal: float) -> None:
+def check_noise_rate(splits: Splits, data: DomainData, nominal: Rate) -> None:
     real = real_noise_rate(splits, data)
+    sizes = {data.domains[env]: len(splits.parts[env, "in"]) for env in splits.sources}
+    if nominal and not mean_rate(nominal, sizes):
+        caveat(NO_NOISY_SOURCE)
     if data.true_labels is not None and real:
         caveat(Caveat("by true_label, the share of wrong training labels is", share=real))
-    elif far := noise_far_from(nominal, real):
+    elif far := noise_far_from(mean_rate(nominal, sizes), real):
         caveat(far)
 
 

@@ -1,5 +1,6 @@
 """The hyper-parameters that all algorithms share. The others are declared beside their owners."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -46,9 +47,20 @@ def _range(value: Any) -> list[float]:
     return [black, white]
 
 
+def _rates(value: Any) -> float | dict[str, float]:
+    """Domains that a mapping leaves out stay clean, so there is one spelling: without zeros."""
+    if not isinstance(value, Mapping):
+        return FRACTION.clean(value)
+    rates = {str(domain): FRACTION.clean(rate) for domain, rate in value.items()}
+    return {domain: rate for domain, rate in sorted(rates.items()) if rate} or 0.0
+
+
+_RATES = Rule(f"{FRACTION.text}, or an object with one for each noisy domain", _rates)
+_SHARES = Rule("a list of numbers from 0 to 1", lambda value: sorted(map(FRACTION.clean, value)))
 _RANGE = Rule("two rising numbers in a list", _range)
 _NOISE_TYPE = Rule(
-    'one of "none", "symm_inc", "symm_exc", "pair", "matrix" or a plugin\'s', _noise_type
+    'one of "none", "symm_inc", "symm_exc", "pair", "instance", "matrix" or a plugin\'s',
+    _noise_type,
 )
 
 
@@ -59,9 +71,10 @@ def _scoped(scope: Scope, *hparams: Hparam) -> list[Hparam]:
 # fmt: off
 _TRAINING = _scoped(
     Scope.DOMAINBED,
-    Hparam("lr", 5e-5, POSITIVE, "Adam's learning rate.", power_of_ten(-5, -3.5),
+    Hparam("lr", 5e-5, POSITIVE, "The learning rate.", power_of_ten(-5, -3.5),
            (Variant(SMALL_IMAGES, 1e-3, power_of_ten(-4.5, -2.5)),)),
-    Hparam("weight_decay", 0.0, NON_NEGATIVE, "Adam's L2 penalty.", power_of_ten(-6, -2),
+    Hparam("weight_decay", 0.0, NON_NEGATIVE, "The L2 penalty or, with AdamW, the decay.",
+           power_of_ten(-6, -2),
            (Variant(SMALL_IMAGES, 0.0),)),
     Hparam("batch_size", 8, integer(1, 10**6), "Images per source domain and step.",
            power_of_two(3, 5.5),
@@ -83,6 +96,22 @@ _TRAINING.append(
            "The validation figure that selects a checkpoint: accuracy, or the mean over classes.",
            scope=Scope.RUNNER)
 )
+
+_OPTIMISER = [
+    Hparam("optimizer", "adam", one_of("adam", "adamw", "sgd"), "The optimiser."),
+    Hparam("sgd_momentum", 0.9, BELOW_ONE, "SGD's momentum."),
+    Hparam("head_lr_mult", 1.0, POSITIVE,
+           "The learning rate of everything outside the backbone, as a multiple of `lr`."),
+    *_scoped(
+        Scope.RUNNER,
+        Hparam("lr_schedule", "constant", one_of("constant", "cosine", "step"),
+               "After any warm-up, the rate stays, falls to 0 along a cosine, or falls in steps."),
+        Hparam("lr_milestones", [0.5, 0.75], _SHARES,
+               "The shares of the run at which `step` divides the rate by 10."),
+        Hparam("lr_warmup_steps", 0, integer(0), "Steps over which the rate rises linearly."),
+        Hparam("head_only_steps", 0, integer(0), "Steps before the backbone starts to train."),
+    ),
+]
 
 _BACKBONE = [
     Hparam("backbone", PAPER_BACKBONE, TEXT,
@@ -120,7 +149,7 @@ _NOISE = _scoped(
     Scope.NOISE,
     Hparam("noise_type", "none", _NOISE_TYPE,
            "The protocol that corrupts the source domains' training labels."),
-    Hparam("noise_rate", 0.0, FRACTION, "The share of each class whose label is redrawn."),
+    Hparam("noise_rate", 0.0, _RATES, "The share of the labels that is redrawn."),
     Hparam("noise_matrix", None, optional(TRANSITIONS),
            "Your own protocol: row i gives the chance of each label for a redrawn image of class "
            "i. It implies the type `matrix` and, unless you give one, a rate of 1."),
@@ -129,9 +158,21 @@ _NOISE = _scoped(
 
 # fmt: on
 
-SHARED_GROUPS = {"Training": _TRAINING, "Backbone": _BACKBONE, "Label noise": _NOISE}
+SHARED_GROUPS = {
+    "Training": _TRAINING,
+    "Optimiser": _OPTIMISER,
+    "Backbone": _BACKBONE,
+    "Label noise": _NOISE,
+}
 SHARED = {hparam.name: hparam for group in SHARED_GROUPS.values() for hparam in group}
+OPTIMISER_OPTIONS = [hparam.name for hparam in _OPTIMISER]
 NOISE_KEYS = [hparam.name for hparam in _NOISE]
+
+
+def is_scheduled(hparams: Mapping[str, Any]) -> bool:
+    """Say whether a learning rate changes during the run."""
+    keys = ("lr_schedule", "lr_warmup_steps", "head_only_steps")
+    return any(hparams.get(key, SHARED[key].default) != SHARED[key].default for key in keys)
 
 
 def shared_defaults(dataset: str) -> dict[str, Any]:

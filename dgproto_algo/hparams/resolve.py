@@ -104,7 +104,8 @@ def check_overrides(
 
 
 def asks_for_noise(overrides: Mapping[str, Any]) -> bool:
-    return bool(overrides.get("noise_rate", overrides.get("noise_matrix") is not None))
+    rate = overrides.get("noise_rate", overrides.get("noise_matrix") is not None)
+    return any(rate.values()) if isinstance(rate, Mapping) else bool(rate)
 
 
 def resolve(

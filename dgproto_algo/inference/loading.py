@@ -39,10 +39,11 @@ def load_model(path: str | os.PathLike[str], selection: str | None = None) -> Tr
         raise UserError(f"{path} has no {selection} model, only {', '.join(offered)}")
     if not folder.path.is_dir():
         return _from_model_pkl(folder.path)
-    file = folder.model if selection == "last" else folder.weights(selection)
+    pickled = selection == "last" and "averaged" not in summary
+    file = folder.model if pickled else folder.weights(selection)
     if not file.exists():
         raise UserError(f"{file} is missing; was the run made with --skip_model_save?")
-    if selection == "last":
+    if pickled:
         return _from_model_pkl(file)
     given, classes, args = summary["input"], summary["classes"], summary["args"]
     shape, weights = given["shape"], load_tensors(file)[0]
@@ -65,6 +66,8 @@ def _summary(folder: RunFolder) -> dict[str, Any]:
             raise UserError(f"{folder.path} is not a finished run")
         return {}
     summary = read_json(folder.summary)
+    if "averaged" in summary:
+        return summary | {"args": summary["members"][0]["args"]}
     if "members" in summary:
         raise UserError(f"{folder.path} is an ensemble's score; load one of its members")
     return summary

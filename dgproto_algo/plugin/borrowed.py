@@ -11,6 +11,7 @@ from typing import Any
 from dgproto_algo.catalog import ALGORITHMS
 from dgproto_algo.errors import UserError, nearest, unknown
 from dgproto_algo.hparams import Hparams
+from dgproto_algo.hparams.declarations import OPTIMISER_OPTIONS
 from dgproto_algo.hparams.resolve import apply_overrides, declared_for, declared_values, search_seed
 from dgproto_algo.hparams.spec import plain
 from dgproto_algo.plugin.hook import is_checkout
@@ -93,6 +94,9 @@ def _hparams(config: RunConfig) -> Hparams:
     for name in overrides.keys() & hparams.keys():
         if _kind(overrides[name]) != _kind(hparams[name]) and name in theirs:
             raise UserError(f"{name} must be like its default, {hparams[name]!r}")
+    for name in overrides.keys() & {*OPTIMISER_OPTIONS}:
+        if overrides[name] != hparams[name]:
+            raise UserError(f"DomainBed's {config.algorithm} has its own optimiser; drop {name}")
     return apply_overrides(hparams, config.algorithm, config.dataset, overrides)
 
 

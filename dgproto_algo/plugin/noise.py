@@ -14,7 +14,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from dgproto_algo.caveats import caveat, noise_far_from
+from dgproto_algo.caveats import NO_NOISY_SOURCE, caveat, noise_far_from
+from dgproto_algo.data.noise import check_rate_names, mean_rate, rate_in
 from dgproto_algo.data.splits import check_matrix_fits, noise_seed
 from dgproto_algo.errors import UserError
 from dgproto_algo.hparams import Hparams, Scope
@@ -60,7 +61,8 @@ class SourceDomain:
     def corrupt(self, out: Any, in_: Any, seed: int) -> tuple[Any, Any]:
         """All of ``out`` is validation in DomainBed's loop, so ``noisy_val`` covers all of it."""
         labels, settings = labels_of(self.dataset), self.noise.settings
-        protocol = self.noise.num_classes, settings["noise_type"], settings["noise_rate"]
+        rate = settings["noise_rate"]
+        protocol = self.noise.num_classes, settings["noise_type"], rate_in(rate, self.name)
         parts = {"val": out, "in": in_}
         changes: dict[int, int] = {}
         for name in ("in", "val") if settings.get("noisy_val") else ("in",):
@@ -78,7 +80,10 @@ class SourceDomain:
         counts[self.name] = len(parts["in"].changed), len(parts["in"])
         if len(counts) == self.noise.sources:
             wrong, total = map(sum, zip(*counts.values(), strict=True))
-            if far := noise_far_from(settings["noise_rate"], wrong / max(total, 1)):
+            nominal = mean_rate(rate, {name: size for name, (_, size) in counts.items()})
+            if not nominal:
+                caveat(NO_NOISY_SOURCE)
+            elif far := noise_far_from(nominal, wrong / max(total, 1)):
                 caveat(far)
         return parts["val"], parts["in"]
 
@@ -143,6 +148,10 @@ def _for_our_algorithm(hparams: Hparams) -> bool:
 def _mark(dataset: Any, root: Any, test_envs: list[int], hparams: Hparams) -> None:
     given = {key: hparams[key] for key in NOISE_KEYS if key in hparams}
     settings = check_overrides("", given, NOISE_KEYS)
+    if settings["noise_type"] == "instance":  # its datasets give only augmented images
+        raise UserError(
+            "DomainBed's loop cannot draw instance noise; run `dgproto train` with the same flags"
+        )
     check_matrix_fits(settings.get("noise_matrix"), dataset.num_classes)
     if "noise_matrix" in settings:  # so that the run's records hold the numbers, not a file's name
         hparams["noise_matrix"] = settings["noise_matrix"]
@@ -151,14 +160,16 @@ def _mark(dataset: Any, root: Any, test_envs: list[int], hparams: Hparams) -> No
     script.record_plugins([kind.corrupt])
     sources = sum(env not in test_envs for env in range(len(dataset)))
     noise = _Noise(dataset.num_classes, settings, root, sources)
-    names = dict(enumerate(dataset.ENVIRONMENTS or ()))
+    labels = dict(enumerate(dataset.ENVIRONMENTS or ()))
     dataset.datasets = domains = list(dataset)
+    names = [
+        Path(domain.root).name if hasattr(domain, "samples") else labels.get(env, str(env))
+        for env, domain in enumerate(domains)
+    ]
+    check_rate_names(settings["noise_rate"], names)
     for env, domain in enumerate(domains):
         if env not in test_envs:
-            name = (
-                Path(domain.root).name if hasattr(domain, "samples") else names.get(env, str(env))
-            )
-            domains[env] = SourceDomain(domain, name, noise)
+            domains[env] = SourceDomain(domain, names[env], noise)
             if dataset[env] is not domains[env]:
                 raise UserError(f"noise needs {type(dataset).__name__}'s domains in its .datasets")
 

@@ -5,9 +5,11 @@ from torch import Tensor, nn
 
 from dgproto_algo.algorithm import Algorithm, Minibatches, Terms, joined
 from dgproto_algo.backbones import pool
+from dgproto_algo.hparams import Hparams
 from dgproto_algo.protocollab import attention
 from dgproto_algo.protocollab.cbam import CBAM
-from dgproto_algo.protocollab.hparams import DEFAULTS
+from dgproto_algo.protocollab.hparams import DEFAULTS, MAIN_LOSS_KEYS
+from dgproto_algo.protocollab.main_loss import MainLoss
 from dgproto_algo.protocollab.margin import margin_loss
 from dgproto_algo.protocollab.prototypes import PrototypeAlignment
 from dgproto_algo.registry import register_algorithm
@@ -28,12 +30,22 @@ class ProtoCollab(Algorithm):
     defaults = DEFAULTS
     backbone_losses = ("lambda_align",)
 
+    @classmethod
+    def checked_hparams(cls, hparams: Hparams) -> Hparams:
+        """Put the other main losses' keys at their defaults, so that equal runs share a row."""
+        idle = [keys for name, keys in MAIN_LOSS_KEYS.items() if name != hparams["main_loss"]]
+        return hparams | {key.name: key.default for keys in idle for key in keys}
+
     def build(self) -> None:
         width = self.featurizer.n_outputs
         self.cbam = CBAM(width)
         self.alignment = PrototypeAlignment(
             width, self.hparams["proj_dim"], self.num_classes, self.hparams["proj_init_scale"]
         )
+        self.main_loss = MainLoss(self.hparams, self.num_classes)
+
+    def prepare(self, num_images: int, num_steps: int) -> None:
+        self.main_loss = MainLoss(self.hparams, self.num_classes, num_images)
 
     def predict(self, x: Tensor) -> Tensor:
         return self.head(self.cbam(self.featurizer(x)))
@@ -45,7 +57,7 @@ class ProtoCollab(Algorithm):
         logits = self.head(self.cbam(z))
         scale = PAPER_BATCH / len(y)
 
-        terms = {"loss_main": F.cross_entropy(logits, y)}  # Eq. 12
+        terms = {"loss_main": self.main_loss(logits, y, minibatches)}  # Eq. 12
         loss = terms["loss_main"]
         if hp["lambda_margin"]:
             terms["loss_margin"] = scale * margin_loss(logits, y, hp["margin"], hp["top_k"])

@@ -7,10 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-
-def negative_labels(y: Tensor, num_classes: int) -> Tensor:
-    """Draw, for each label, one of the other classes uniformly."""
-    return (y + torch.randint_like(y, 1, num_classes)) % num_classes
+from dgproto_algo.losses import negative_labels as negative_labels
+from dgproto_algo.losses import negative_learning_losses
 
 
 def _reaches_percentile(values: Tensor, percentile: float, repeats: int = 1) -> Tensor:
@@ -57,5 +55,4 @@ def negative_loss(logits: Tensor, y_neg: Tensor, kind: str) -> Tensor:
     """Return the mean of ``−log p[y⁻]`` (Eq. 9), or for ``nlnl`` that of ``−log(1 − p[y⁻])``."""
     if kind == "ce":
         return F.cross_entropy(logits, y_neg)
-    others = logits.scatter(1, y_neg[:, None], -math.inf)
-    return (logits.logsumexp(dim=1) - others.logsumexp(dim=1)).mean()
+    return negative_learning_losses(logits, y_neg).mean()

@@ -1,7 +1,12 @@
 """ProtoCollab's hyper-parameters. The weights are the paper's; `docs/method.md` has our choices."""
 
+from dataclasses import replace
+
 from dgproto_algo.hparams import spec
 from dgproto_algo.hparams.spec import FRACTION, NON_NEGATIVE, POSITIVE, Hparam, integer, one_of
+from dgproto_algo.losses import ELR_KEYS, GCE_KEYS, SCE_KEYS
+
+MAIN_LOSS_KEYS = {"ce": (), "gce": GCE_KEYS, "sce": SCE_KEYS, "elr": ELR_KEYS}
 
 # fmt: off
 DEFAULTS = (
@@ -27,5 +32,8 @@ DEFAULTS = (
            "Take the gradients of Eq. 6 and 7 through the classifier, or through CBAM as well."),
     Hparam("neg_loss", "ce", one_of("ce", "nlnl"),
            "Eq. 9's cross-entropy towards the negative label, or NLNL's loss away from it."),
+    Hparam("main_loss", "ce", one_of(*MAIN_LOSS_KEYS),
+           "Eq. 12's cross-entropy, or the loss of GCE, SCE or ELR, with that baseline's keys."),
+    *(replace(key, search=None) for keys in MAIN_LOSS_KEYS.values() for key in keys),
 )
 # fmt: on

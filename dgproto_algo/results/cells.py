@@ -237,8 +237,10 @@ def _caveats(
             caveats.append(
                 f"{plugin} was edited between runs; if results moved, raise its revision"
             )
-    if max(counts) > 1:
-        number = f"{min(counts)} to {max(counts)}" if min(counts) < max(counts) else max(counts)
+    number = f"{min(counts)} to {max(counts)}" if min(counts) < max(counts) else max(counts)
+    if any(pick.tuned for pick in chosen.values()):
+        caveats.append(f"each figure is the best on validation among {number} tuned settings")
+    elif max(counts) > 1:
         caveats.append(f"each figure is selected from {number} hyper-parameter draws")
     elif any(run.hparams_seed for run in runs):
         caveats.append("the hyper-parameters are random draws, not the defaults")

@@ -1,7 +1,7 @@
 """Score an ensemble of finished runs from their saved logits, and write it as a run of its own."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from dgproto_algo.caveats import as_records
@@ -35,21 +35,37 @@ def score_ensemble(
 
     An earlier score of the same members is replaced: they may have been retrained since.
     """
-    summary = _summary(members, output, selection)
+    summary = ensemble_summary(members, output, selection)
+    write_ensemble(output, summary)
+    return summary
+
+
+def write_ensemble(
+    output: RunFolder, summary: Record, save: Callable[[], None] | None = None
+) -> None:
+    """``save`` writes any further files, once the folder is known to be this ensemble's."""
     with output.locked():
         if output.done.exists() or output.settings.exists() or output.records.exists():
             stored = read_json(output.summary) if output.summary.exists() else {}
-            if not _same_ensemble(stored, summary):
+            if not _same_ensemble(stored, summary) or _name(stored) != _name(summary):
                 raise UserError(f"{output.path} holds a different run; choose another --output_dir")
+        if save:
+            save()
         output.write_json(output.summary, summary)
         output.mark_done()
-    return summary
+
+
+def _name(summary: Record) -> str:
+    return summary["args"]["algorithm"]
 
 
 def members_retrained(folder: RunFolder, stored: Record) -> bool:
     """Say whether an ensemble's members, if they are still at hand, now give another result."""
+    stored = stored | {"selections": stored.get("summed_logits", stored["selections"])}
     try:
-        now = _summary(member_folders(folder, stored), folder, next(iter(stored["selections"])))
+        now = ensemble_summary(
+            member_folders(folder, stored), folder, next(iter(stored["selections"]))
+        )
     except UserError:
         return False
     ((name, then),) = stored["selections"].items()  # an earlier release's has fewer figures
@@ -78,7 +94,7 @@ def _same_ensemble(stored: Record, summary: Record) -> bool:
     )
 
 
-def _summary(members: Sequence[RunFolder], output: RunFolder, selection: str) -> Record:
+def ensemble_summary(members: Sequence[RunFolder], output: RunFolder, selection: str) -> Record:
     if len(members) < 2:
         raise UserError("an ensemble takes at least two runs")
     summaries = [_member_summary(member, selection) for member in members]

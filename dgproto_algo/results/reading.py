@@ -42,6 +42,7 @@ class FinishedRun:
         metrics: each selection's further figures, such as ``id_worst`` or ``id_by_class/cat``.
         defaults: those of its day, for the keys that it did not change.
         plugins: a digest of each plugin's code.
+        tuned: its values of the keys that validation is to choose among.
     """
 
     path: str
@@ -63,6 +64,7 @@ class FinishedRun:
     metrics: dict[str, dict[str, float]] = field(default_factory=dict)
     defaults: Pairs = ()
     plugins: dict[str, str] = field(default_factory=dict)
+    tuned: Pairs = ()
 
     @property
     def identity(self) -> object:

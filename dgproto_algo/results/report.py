@@ -25,12 +25,15 @@ DEFAULT_SELECTIONS = tuple(name for name in SELECTIONS if name != "last")  # and
 
 
 def collect(
-    *input_dirs: Folder, selections: Sequence[str] = DEFAULT_SELECTIONS, spread: str = "domainbed"
+    *input_dirs: Folder,
+    selections: Sequence[str] = DEFAULT_SELECTIONS,
+    spread: str = "domainbed",
+    tune: Sequence[str] = (),
 ) -> "pandas.DataFrame":
     """Return the results as tidy rows, with the columns of ``--format csv``."""
     import pandas
 
-    return pandas.DataFrame(Report.of(input_dirs, selections, Style(spread)).records())
+    return pandas.DataFrame(Report.of(input_dirs, selections, Style(spread), tune=tune).records())
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class Report:
         table: int | None = None,
         with_paper: bool = False,
         metrics: Sequence[str] = TEST_METRICS,
+        tune: Sequence[str] = (),
     ) -> "Report":
         if style.spread not in SPREADS:
             raise unknown("spread", style.spread, SPREADS)
@@ -70,7 +74,7 @@ class Report:
         for name in selections:
             if name not in (*SELECTIONS, *others):
                 raise unknown("selection", name, [*SELECTIONS, *others])
-        rows = build_rows(select(found.runs), metrics)
+        rows = build_rows(select(found.runs, tune), metrics)
         rows = [row for row in rows if row.selection in selections]
         if not rows:
             raise UserError(

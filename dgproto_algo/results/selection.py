@@ -1,7 +1,7 @@
 """Choose one result for each setting, trial and held-out domain, by each selection method."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from statistics import fmean
@@ -9,8 +9,9 @@ from statistics import fmean
 import numpy as np
 from numpy.typing import NDArray
 
-from dgproto_algo.errors import some, warn
+from dgproto_algo.errors import UserError, some, warn
 from dgproto_algo.results.reading import FinishedRun
+from dgproto_algo.results.setting import Pairs as Values
 from dgproto_algo.results.setting import Setting
 
 SELECTIONS = {
@@ -24,8 +25,8 @@ SELECTIONS = {
 _FROM_RECORDS = ("iid", "leave_one_out", "oracle", "last")
 
 HeldOut = tuple[int, ...]
-# By trial, search seed and the two held-out domains. Repeats differ in ``--seed``.
-Pairs = dict[tuple[int, int, HeldOut], list[FinishedRun]]
+# By trial, search seed, tuned values and held-out pair. Repeats differ in ``--seed``.
+Pairs = dict[tuple[int, int, Values, HeldOut], list[FinishedRun]]
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Pick:
     candidates: int = 1
     clean_validation: bool = False
     more: dict[str, float] = field(default_factory=dict)
+    tuned: bool = False
 
     def figure(self, metric: str) -> float | None:
         return getattr(self, metric) if metric in ("val", "ood", "id") else self.more.get(metric)
@@ -61,17 +63,30 @@ def selection_title(name: str) -> str:
     return SELECTIONS.get(name, name)
 
 
-def select(runs: list[FinishedRun]) -> Picks:
+def select(runs: list[FinishedRun], tune: Collection[str] = ()) -> Picks:
+    """Runs that differ only in the keys of ``tune`` share a row, and validation picks one."""
     picks: Picks = defaultdict(dict)
+    runs = _tuning(runs, tune) if tune else runs
     for setting, members in _by_setting(runs):
         paired = [run for run in members if len(run.held_out) == 2 and run.every_step]
         others = [run for run in members if len(run.held_out) != 2 or not run.every_step]
         pairs: Pairs = defaultdict(list)
         for run in paired:
-            pairs[run.trial, run.hparams_seed, run.held_out].append(run)
+            pairs[run.trial, run.hparams_seed, run.tuned, run.held_out].append(run)
         if "leave_one_out" not in _select_among(others, setting, dict(pairs), picks):
             _select_among(paired, setting, {}, picks)  # the pairs are an experiment of their own
     return dict(picks)
+
+
+def _tuning(runs: list[FinishedRun], keys: Collection[str]) -> list[FinishedRun]:
+    known = {key for run in runs for key, _ in (*run.setting.method, *run.setting.recipe)}
+    if idle := sorted({*keys} - known):
+        raise UserError(f"no run sets {some(idle)}, so there is nothing to tune there")
+    tuned = []
+    for run in runs:
+        own = tuple(pair for pair in (*run.setting.method, *run.setting.recipe) if pair[0] in keys)
+        tuned.append(replace(run, setting=run.setting.without(own), tuned=own))
+    return sorted(tuned, key=lambda run: repr(run.tuned))  # so that no tie goes by a folder's name
 
 
 def _select_among(
@@ -118,8 +133,8 @@ def _repeats(candidates: list[FinishedRun]) -> list[list[FinishedRun]]:
     """Group the runs that differ only in ``--seed``, with the highest search seed first."""
     groups = defaultdict(list)
     for run in sorted(candidates, key=lambda run: -run.hparams_seed):
-        groups[run.hparams_seed, run.optimiser].append(run)
-    if len(groups) > len({seed for seed, _ in groups}):
+        groups[(run.hparams_seed, run.tuned), run.optimiser].append(run)
+    if len(groups) > len({asked for asked, _ in groups}):
         paths = some((group[0].path for group in groups.values()), 3)
         warn(f"the same flags gave different hyper-parameters; selecting among {paths}")
     return list(groups.values())
@@ -134,7 +149,8 @@ def _best(groups: list[list[FinishedRun]], of: Callable[[FinishedRun], Pick | No
     ]
     if not rivals:
         return None
-    return replace(max(rivals, key=lambda pick: pick.criterion), candidates=len(rivals))
+    best, tuned = max(rivals, key=lambda pick: pick.criterion), any(g[0].tuned for g in groups)
+    return replace(best, candidates=len(rivals), tuned=tuned)
 
 
 def _by_seed(runs: list[FinishedRun]) -> list[list[FinishedRun]]:
@@ -190,7 +206,8 @@ def _pick(name: str, run: FinishedRun, pairs: Pairs, noisy_pairs: bool) -> Pick 
     sources = [env for env in range(run.in_acc.shape[1]) if env not in held_out]
     test, used = run.in_acc[:, held_out].mean(axis=1), [run]
     if name == "leave_one_out":
-        keys = [(run.trial, run.hparams_seed, tuple(sorted([env, *held_out]))) for env in sources]
+        asked = run.trial, run.hparams_seed, run.tuned
+        keys = [(*asked, tuple(sorted([env, *held_out]))) for env in sources]
         if not run.every_step or not all(key in pairs for key in keys):
             return None
         used += [pair for key in keys for pair in pairs[key]]

@@ -41,7 +41,8 @@ _DOMAINBED_RECIPE = {"vit": False, "dinov2": False, "vit_attn_tune": False}
 class Noise:
     """A protocol. ``matrix`` is a short digest of a user's transition matrix.
 
-    ``revision`` is empty for the first.
+    ``revision`` is empty for the first. ``rates`` is the JSON of any rates by domain, of which
+    ``rate`` is then the highest.
     """
 
     type: str = "none"
@@ -49,26 +50,33 @@ class Noise:
     noisy_val: bool = False
     matrix: str = ""
     revision: str = ""
+    rates: str = ""
 
     @classmethod
     def of(cls, hparams: Hparams) -> "Noise":
         if not asks_for_noise(hparams):
             return cls()
-        matrix = hparams.get("noise_matrix")
+        matrix, rate = hparams.get("noise_matrix"), hparams.get("noise_rate", 1)
+        rates = (
+            {k: float(v) for k, v in sorted(rate.items()) if v} if isinstance(rate, dict) else {}
+        )
         return cls(
             "matrix" if matrix else hparams["noise_type"],
-            float(hparams.get("noise_rate", 1)),
+            max(rates.values(), default=0) if isinstance(rate, dict) else float(rate),
             hparams.get("noisy_val", False),
             f"{seed_hash(matrix):08x}" if matrix else "",
+            rates=json.dumps(rates, ensure_ascii=False) if rates else "",
         )
 
     @property
     def kind(self) -> str:
         revision = self.revision and f"(revision {self.revision})"
-        return " ".join(filter(None, [self.type, self.matrix, revision]))
+        rates = pairs_text(tuple(json.loads(self.rates or "{}").items()))
+        return " ".join(filter(None, [self.type, self.matrix, revision, rates]))
 
     def __str__(self) -> str:
         text = f"{self.kind} {self.rate:g}" if self.rate else "clean"
+        text = self.kind if self.rates else text
         return f"{text} (noisy validation)" if self.noisy_val else text
 
 

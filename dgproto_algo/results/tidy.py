@@ -22,7 +22,7 @@ def tidy_rows(row: Row, spread: str) -> list[dict[str, Any]]:
             "algorithm": setting.algorithm,
             "label": method_label(setting),
             "noise_type": setting.noise.type,
-            "noise_rate": setting.noise.rate,
+            "noise_rate": json.loads(setting.noise.rates or "{}") or setting.noise.rate,
             "noisy_val": setting.noise.noisy_val,
             "selection": row.selection,
             "metric": row.metric,

@@ -75,8 +75,13 @@ def stored_outputs(runs: Sequence[RunFolder], selection: str) -> Outputs:
     }
 
 
+def logit_folders(folder: RunFolder, summary: Mapping[str, Any]) -> list[RunFolder]:
+    """Return the folders whose logits add up to a run's. An average of weights has its own."""
+    return [folder] if "averaged" in summary else member_folders(folder, summary)
+
+
 def member_folders(folder: RunFolder, summary: Mapping[str, Any]) -> list[RunFolder]:
-    """Return the folders that hold a run's logits: its own, or an ensemble's members'."""
+    """Return an ensemble's members, or else the run itself."""
     paths = [os.path.normpath(folder.path / member["run"]) for member in summary.get("members", ())]
     return list(map(RunFolder, paths)) or [folder]
 
@@ -85,7 +90,7 @@ def with_all_figures(folder: RunFolder, summary: Record) -> Record:
     """Give an earlier release's selections the newer figures, if their logits are at hand."""
     selections = {}
     for name, chosen in summary["selections"].items():
-        runs = member_folders(folder, summary)
+        runs = logit_folders(folder, summary)
         if "id_balanced_acc" not in chosen and all(run.logits.exists() for run in runs):
             found = figures_of(stored_outputs(runs, name), summary["domains"], summary["classes"])
             same = all(found[f"{key}_acc"] == chosen[f"{key}_acc"] for key in FIGURES.values())

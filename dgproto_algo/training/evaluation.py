@@ -95,9 +95,17 @@ class Evaluator:
             for module in algorithm.modules():
                 if isinstance(module, Backbone):
                     stack.enter_context(module.register_forward_hook(lambda *a: maps.append(a[2])))
-            stack.callback(algorithm.train)
-            algorithm.eval()
-            return torch.cat([self._outputs(algorithm, part, pooled) for part in parts])
+            return self.outputs(algorithm, parts, pooled)
+
+    def outputs(
+        self, algorithm: Trainable, parts: list[Part], of: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """Return a function of the images, in evaluation mode, part after part."""
+        algorithm.eval()
+        try:
+            return torch.cat([self._outputs(algorithm, part, of) for part in parts])
+        finally:
+            algorithm.train()
 
     def _score(self, algorithm: Trainable, part: Part) -> Score:
         labels = self.splits.labels[self.splits.parts[part]]

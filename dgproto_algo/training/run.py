@@ -20,6 +20,7 @@ from dgproto_algo.caveats import caveat
 from dgproto_algo.data.dataset import DomainData
 from dgproto_algo.data.feed import Feed, Images
 from dgproto_algo.data.load import load_dataset, reads_as_seen
+from dgproto_algo.data.noise import THUMBNAIL
 from dgproto_algo.data.splits import (
     Splits,
     check_noise_rate,
@@ -66,14 +67,17 @@ class Run:
         hparams: Hparams,
         data: DomainData | None = None,
         objects: Any = None,
+        splits: Splits | None = None,
     ) -> "Run":
-        """Load the data, unless it is given, and split it."""
+        """Load the data and split it, unless the results are given."""
         assert config.dataset is not None
         weights_digest = _file_digest(hparams["weights"])
         data = data or load_data(config, hparams, objects)
         held_out = held_out_indices(config.test_envs, data.domains)
         fractions = config.holdout_fraction, config.uda_holdout_fraction
-        splits = make_splits(data, held_out, config.trial_seed, hparams, *fractions)
+        if splits is None:
+            small = _thumbnails(config, hparams, data, objects)
+            splits = make_splits(data, held_out, config.trial_seed, hparams, *fractions, small)
         check_splits(splits, data)
         check_noise_rate(splits, data, hparams["noise_rate"])
         _check_domains(config.algorithm, splits, data)
@@ -242,7 +246,9 @@ class Run:
         return algorithm, Feed(images, self.splits, self.hparams, self.config.seed)
 
 
-def load_data(config: RunConfig, hparams: Hparams, objects: Any = None) -> DomainData:
+def load_data(
+    config: RunConfig, hparams: Hparams, objects: Any = None, quiet: bool = False
+) -> DomainData:
     return load_dataset(
         str(config.dataset),
         config.data_dir,
@@ -250,10 +256,23 @@ def load_data(config: RunConfig, hparams: Hparams, objects: Any = None) -> Domai
         config.trial_seed,
         None if config.no_cache else cache_home(config.cache_dir),
         config.skip_unreadable,
+        quiet,
         flags=config,
         pixel_range=hparams.get("pixel_range"),
         objects=objects,
     )
+
+
+def _thumbnails(config: RunConfig, hparams: Hparams, data: DomainData, objects: Any) -> Any:
+    """Return the images as instance noise sees them, if the run has it."""
+    if hparams["noise_type"] != "instance":
+        return None
+    if registry.dataset_info(str(config.dataset)).generated:
+        return data.pixels
+    small = load_data(config, hparams | {"image_size": THUMBNAIL}, objects, quiet=True)
+    if small.paths != data.paths:
+        raise UserError("the images changed while the run was starting")
+    return small.pixels
 
 
 def _check_domains(name: str, splits: Splits, data: DomainData) -> None:

@@ -30,7 +30,7 @@ from dgproto_algo.training.loop import Trainer
 from dgproto_algo.training.precision import advise_on_precision, resolve_precision, using_precision
 from dgproto_algo.training.resume import Stopped, random_state, restore_random_state
 from dgproto_algo.training.run import Factory, Run, backbone_of
-from dgproto_algo.training.speed import check_switches, keep_compiled_code
+from dgproto_algo.training.speed import check_schedule, check_switches, keep_compiled_code
 from dgproto_algo.training.tensorfiles import load_state
 
 # Runs share the random generators and the console, so those of several threads take turns.
@@ -62,6 +62,7 @@ def train(
     device = choose_device(config.device)
     hparams = resolve_precision(hparams, device, RunFolder(config.output_dir))
     check_switches(config, device, hparams["precision"])
+    check_schedule(config, hparams)
     if config.compile:
         keep_compiled_code(config)
     if device.type == "cpu":

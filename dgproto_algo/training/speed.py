@@ -11,6 +11,8 @@ from torch import Tensor
 from dgproto_algo.algorithm import Algorithm, Trainable
 from dgproto_algo.data.feed import Feed
 from dgproto_algo.errors import UserError
+from dgproto_algo.hparams import Hparams
+from dgproto_algo.hparams.declarations import is_scheduled
 from dgproto_algo.machine import bytes_text, cache_home, memory_bytes
 from dgproto_algo.moved import forwarding
 from dgproto_algo.runs.config import RunConfig
@@ -26,6 +28,11 @@ def check_switches(config: RunConfig, device: torch.device, precision: str) -> N
     if device.type != "cuda" and (config.cuda_graph or precision == "tf32"):
         switch = "--cuda_graph" if config.cuda_graph else 'precision "tf32"'
         raise UserError(f"{switch} needs a CUDA device, and this run is on {device}")
+
+
+def check_schedule(config: RunConfig, hparams: Hparams) -> None:
+    if config.cuda_graph and is_scheduled(hparams):
+        raise UserError("--cuda_graph would freeze the learning rate's schedule; drop one of them")
 
 
 def keep_compiled_code(config: RunConfig) -> None:

@@ -64,6 +64,7 @@ def test_an_algorithm_trains_the_backbone_or_says_that_it_cannot(algorithm, name
             algorithm_class(algorithm)(*arguments)
         return
     model = algorithm_class(algorithm)(*arguments)
+    model.prepare(12, 10)
     before = next(model.featurizer.parameters()).clone()
     model.update(minibatches((3, 32, 32)))
     assert not torch.equal(before, next(model.featurizer.parameters()))

@@ -9,6 +9,7 @@ from tests.support import NOISE, fresh_domainbed, read_lines, train, train_flags
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_it_learns_noisy_digits_with_swad(algorithm, tmp_path):
     hparams = {"noise_type": "symm_exc", "noise_rate": 0.2, "swad": True, "batch_size": 6}
+    hparams |= {"nlnl_negatives": 20} if algorithm == "NLNL" else {}  # one is slow to start
     options = {"algorithm": algorithm, "steps": 151, "checkpoint_freq": 50, "test_envs": 1}
     swad = train(tmp_path, hparams, **options)["selections"]["swad"]
     assert swad["id_acc"] > 0.55 and swad["ood_acc"] > 0.55  # chance is 0.1

@@ -34,7 +34,7 @@ def test_defaults_are_the_papers():
 def test_every_draw_is_valid_and_plain(algorithm):
     for seed, dataset in enumerate(DATASETS):
         for name, value in random_hparams(algorithm, dataset, np.int64(seed)).items():
-            assert type(value) in (bool, int, float, str, type(None))
+            assert type(value) in (bool, int, float, str, list, type(None))
             assert hparams_of(algorithm)[name].rule.check(name, value) == value
 
 

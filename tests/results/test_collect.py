@@ -305,3 +305,14 @@ def test_the_oracle_has_the_last_models_id_accuracy_and_leave_one_out_has_none(t
         ours(tmp_path, test_envs=held_out, eval_all=True)
     assert list(cells(tmp_path, selection="oracle", metric="id")["mean"]) == [90]
     assert cells(tmp_path, selection="leave_one_out", metric="id").empty
+
+
+def test_tuned_keys_are_chosen_by_validation_for_each_held_out_domain(tmp_path):
+    for env in range(3):
+        for q, val, ood in [(0.5, 0.6, 0.9), (0.7, 0.7, 0.3), (0.9, 0.5 + 0.3 * (env == 2), 0.6)]:
+            ours(tmp_path, env, hparams={"gce_q": q}, val=val, ood=ood, algorithm="GCE")
+    assert len(set(collect(tmp_path).label)) == 3
+    rows = collect(tmp_path, tune=["gce_q"]).query("metric == 'ood' and selection == 'iid'")
+    assert list(rows["mean"]) == pytest.approx([30, 30, 60, 40]) and set(rows.label) == {"GCE"}
+    assert "among 3 tuned settings" in rows.caveats.iloc[0][0]
+    assert main(["collect", "--input_dir", str(tmp_path), "--tune", "gce_p"]) == 2

@@ -50,7 +50,8 @@ def test_every_algorithm_resumes_exactly(algorithm, options, tmp_path, monkeypat
     assert main(["train", *train_flags(tmp_path / "run", EVERYTHING, **options)]) == 143
     assert not (tmp_path / "run" / "done").exists()
     train(tmp_path / "run", EVERYTHING, **options)
-    assert "Resuming after step 5" in (tmp_path / "run" / "out.txt").read_text()
+    step = 4 if algorithm == "DivideMix" else 5  # whose pass over the training set takes batches
+    assert f"Resuming after step {step}" in (tmp_path / "run" / "out.txt").read_text()
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
 

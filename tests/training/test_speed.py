@@ -22,7 +22,9 @@ AVERAGED = {"swad": True, "eoa": True, "eoa_start": 5}
 
 
 def build(name, hparams):
-    return algorithm_class(name)((3, 28, 28), 5, 3, {"backbone": "digits_cnn"} | hparams)
+    model = algorithm_class(name)((3, 28, 28), 5, 3, {"backbone": "digits_cnn"} | hparams)
+    model.prepare(12, 10)
+    return model
 
 
 @pytest.fixture(scope="module")
@@ -161,6 +163,7 @@ def test_the_gpu_follows_the_cpus_curve(options, tmp_path, switches):
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_every_algorithm_learns_in_a_graph(name, precision, tmp_path):
     hparams = NOISE | {"noise_rate": 0.2, "swad": True, "batch_size": 8, "precision": precision}
+    hparams |= {"nlnl_negatives": 20} if name == "NLNL" else {}
     options = {"algorithm": name, "steps": 151, "checkpoint_freq": 50, "test_envs": 1}
     summary = train(tmp_path, hparams, device="cuda", cuda_graph=True, **options)
     assert summary["selections"]["swad"]["id_acc"] > 0.5

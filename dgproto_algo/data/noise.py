@@ -1,0 +1,57 @@
+"""Apply a run's noise settings to its data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dgproto_algo.data.dataset import DomainData, Indices, Pixels
+from dgproto_algo.errors import UserError, unknown
+from dgproto_algo.hparams import seed_hash
+from noise_protocols import corrupt_labels, instance_scores
+
+THUMBNAIL = 32  # the side at which instance noise sees an image, whatever the run's image_size
+
+Rate = float | Mapping[str, float]
+
+
+def rate_in(rate: Rate, domain: str) -> float:
+    return rate.get(domain, 0.0) if isinstance(rate, Mapping) else rate
+
+
+def check_rate_names(rate: Rate, domains: Sequence[str]) -> None:
+    for name in rate if isinstance(rate, Mapping) else ():
+        if name not in domains:
+            raise unknown("noise_rate domain", name, domains)
+
+
+def mean_rate(rate: Rate, sizes: Mapping[str, int]) -> float:
+    """Return the nominal rate over domains with these numbers of training images."""
+    if not isinstance(rate, Mapping):
+        return rate
+    return sum(rate_in(rate, name) * size for name, size in sizes.items()) / sum(sizes.values())
+
+
+@dataclass(frozen=True)
+class Corruption:
+    data: DomainData
+    hparams: Mapping[str, Any]
+    trial_seed: int
+    thumbnails: Pixels | None = None
+
+    def labels(self, env: int, indices: Indices, seed: int) -> Indices:
+        """Return the noisy labels of some images of one domain."""
+        hp, labels, classes = self.hparams, self.data.labels[indices], len(self.data.classes)
+        rate, scores = rate_in(hp["noise_rate"], self.data.domains[env]), None
+        if not rate or not len(indices):
+            return labels
+        if hp["noise_type"] == "instance":
+            assert self.thumbnails is not None
+            projections = seed_hash(
+                self.trial_seed, "instance"
+            )  # the same in all domains and parts
+            scores = instance_scores(self.thumbnails[indices], labels, classes, projections) / 255
+        try:
+            protocol = classes, hp["noise_type"], rate
+            return corrupt_labels(labels, *protocol, seed, hp.get("noise_matrix"), scores)
+        except ValueError as error:  # of a plugin's noise
+            raise UserError(str(error)) from error
