@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from dgproto_algo import registry
 from dgproto_algo.errors import UserError, unknown
+from dgproto_algo.hparams.recipes import find_recipe
 from dgproto_algo.hparams.spec import FLAG, plain
 from dgproto_algo.plugins import load_plugins, locate
 from dgproto_algo.runs.config import RunConfig, held_out_indices
@@ -40,16 +41,22 @@ class Result:
         return load_model(self.output_dir)
 
 
-def train(algorithm: str | type = "ERM", **flags: Any) -> Result:
+def train(algorithm: str | type | None = None, recipe: str | None = None, **flags: Any) -> Result:
     """Train, resume or reopen one run. Each flag of ``dgproto train`` is a keyword.
 
     ``algorithm`` may be a class, and ``hparams`` a mapping. ``dataset`` may be a DataFrame, a
     Hugging Face dataset, or a mapping of domain names to datasets of ``(image, label)`` pairs.
+    Without ``algorithm``, that is the recipe's, or else ERM.
 
     Raises:
         UserError: the settings or the data cannot be used.
     """
     flags, objects = _loaded(flags)
+    if recipe is not None:
+        chosen = find_recipe(recipe)
+        flags["hparams"] = chosen.under(RunConfig(hparams=flags.get("hparams")).overrides)
+        algorithm = algorithm or chosen.algorithm
+    algorithm = algorithm or "ERM"
     if not isinstance(algorithm, str):
         algorithm = registry.register_algorithm(algorithm).name  # type: ignore[attr-defined]
     config = RunConfig(algorithm=str(algorithm), **flags).checked()

@@ -10,6 +10,7 @@ from typing import Any
 
 from dgproto_algo.errors import UserError, unknown
 from dgproto_algo.hparams import Hparams
+from dgproto_algo.hparams.recipes import find_recipe
 from dgproto_algo.hparams.resolve import strict_json
 from dgproto_algo.hparams.spec import FLAG, TEXT, integer, optional
 from dgproto_algo.plugins import locate
@@ -195,9 +196,13 @@ def _listed(key: str, value: Any) -> Any:
 
 
 def _block(values: dict[str, Any]) -> Block:
+    if "recipe" in values:
+        recipe = find_recipe(values.pop("recipe"))
+        values = {"algorithms": [recipe.algorithm]} | values
+        values["hparams"] = recipe.under(values["hparams"])
     for key in values:
         if key not in _BLOCK_KEYS:
-            raise unknown("key", key, [*_BLOCK_KEYS, *_FILE_KEYS])
+            raise unknown("key", key, [*_BLOCK_KEYS, *_FILE_KEYS, "recipe"])
     values = {"datasets": ["Manifest"]} | values if "manifest" in values else values
     for key in ("datasets", "algorithms"):
         if key not in values:

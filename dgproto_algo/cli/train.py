@@ -40,6 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_device_argument(ours)
     add_cache_arguments(ours)
     add = ours.add_argument
+    add("--recipe", metavar="NAME",
+        help="robust: for labels that may be wrong. --algorithm and --hparams override it")
     add("--eval_all", action="store_true", help="score every split at every checkpoint")
     add("--skip_unreadable", action="store_true", help="leave out, and record, unreadable images")
     add("--save_interval", type=float, metavar="SECONDS",
@@ -53,4 +55,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from dgproto_algo.api import train
 
-    train(**vars(args) | {"algorithm": args.algorithm or "ERM"})
+    train(**vars(args))

@@ -9,7 +9,7 @@ from types import TracebackType
 from typing import Any
 
 from dgproto_algo.caveats import record_caveats_in
-from dgproto_algo.errors import DgprotoError
+from dgproto_algo.errors import DgprotoError, UserError
 from dgproto_algo.plugins import code_digests, load_installed, load_plugins, locate
 
 _INHERITED = "DGPROTO_PLUGINS"
@@ -33,6 +33,10 @@ def take_plugin_flags() -> None:
         parser.add_argument("--plugin", action="append", default=[])
         flags, sys.argv[1:] = parser.parse_known_args()
         report_errors_plainly()
+        if running("train") and any(word.partition("=")[0] == "--recipe" for word in sys.argv):
+            raise UserError(
+                "DomainBed's loop cannot follow --recipe; run `dgproto train` with the same flags"
+            )
         plugins = [*filter(None, os.environ.get(_INHERITED, "").split(os.pathsep)), *flags.plugin]
         if plugins:
             os.environ[_INHERITED] = os.pathsep.join(map(locate, plugins))
