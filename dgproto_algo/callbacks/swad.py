@@ -8,7 +8,7 @@ from torch import nn
 from dgproto_algo.callbacks.valley import LossValley
 from dgproto_algo.caveats import NO_VALLEY, caveat
 from dgproto_algo.errors import UserError
-from dgproto_algo.hparams.spec import FLAG, NON_NEGATIVE, Hparam, Hparams, Variant, integer
+from dgproto_algo.hparams.spec import FLAG, NON_NEGATIVE, Hparam, Hparams, Variant, integer, one_of
 from dgproto_algo.registry import register_callback
 from dgproto_algo.training.callback import Callback, Choice
 from dgproto_algo.training.weights import (
@@ -28,6 +28,8 @@ class Swad(Callback):
         Hparam("tolerance_ratio", 0.3, NON_NEGATIVE,
                "How far the threshold lies above the loss at the valley's start.",
                variants=(Variant(("VLCS",), 0.2),)),
+        Hparam("swad_loss", "ce", one_of("ce", "error"),
+               "The validation loss: cross-entropy or, for noisy labels, 1 − accuracy."),
         Hparam("swad_stop", False, FLAG,
                "Stop when the valley ends. `iid` and `last` then come from a shorter run."),
     )  # fmt: skip
@@ -50,7 +52,8 @@ class Swad(Callback):
             self.sum.add()
 
     def on_checkpoint(self, row: Mapping[str, Any]) -> None:
-        self.at_checkpoint(row["step"], row["val_loss"])
+        by_error = self.hparams["swad_loss"] == "error"
+        self.at_checkpoint(row["step"], 1 - row["val_acc"] if by_error else row["val_loss"])
 
     def at_checkpoint(self, step: int, val_loss: float) -> None:
         if not self.valley.ended:

@@ -22,7 +22,15 @@ Pairs = tuple[tuple[str, Any], ...]
 
 ABLATED = {"lambda_collab": "collab", "lambda_margin": "margin", "lambda_align": "align"}
 # They add a model to a run and leave its training alone, so they mark a row and not a recipe.
-AVERAGING = ("eoa", "eoa_start", "members", "n_converge", "n_tolerance", "tolerance_ratio")
+AVERAGING = (
+    "eoa",
+    "eoa_start",
+    "members",
+    "n_converge",
+    "n_tolerance",
+    "tolerance_ratio",
+    "swad_loss",
+)
 CLEANING = ("clean_labels", "clean_rounds", "clean_action")
 # Said elsewhere, or of no effect on any figure.
 _NOT_COMPARED = (*NOISE_KEYS, "swad", "resnet18", "resnet50_augmix")

@@ -106,7 +106,7 @@ def labelled(settings: Sequence[Setting]) -> tuple[dict[Setting, str], list[str]
         ]
         labels[setting] = ", ".join(filter(None, parts))
     notes = [f"Labels: {settings[0].noise}."] if one_noise and settings[0].noise.rate else []
-    return labels, notes + ([f"Unlike the defaults: {pairs_text(shared)}."] if shared else [])
+    return labels, notes + ([f"Non-default settings: {pairs_text(shared)}."] if shared else [])
 
 
 def row_notes(rows: list[Row], label: Callable[[Row], str]) -> list[str]:
