@@ -66,7 +66,7 @@ def main() -> None:
     }
     with mock.patch.object(cleaner, "verdict_of", perfect_verdict):
         rows["dropping exactly the wrong labels"] = accuracies(*given, CLEANED)
-    print(f"| 40% wrong, less clean | {' | '.join(METRICS)} |\n|---|{'--:|' * len(METRICS)}")
+    print(f"| At 40% noise minus clean | {' | '.join(METRICS)} |\n|---|{'--:|' * len(METRICS)}")
     for name, cells in rows.items():
         gaps = [Style().difference(paired(cells[metric], clean[metric])) for metric in METRICS]
         print(f"| {name} | {' | '.join(gaps)} |")

@@ -7,7 +7,7 @@ from torch import nn
 
 from dgproto_algo.callbacks.valley import LossValley
 from dgproto_algo.caveats import NO_VALLEY, caveat
-from dgproto_algo.errors import UserError
+from dgproto_algo.errors import UserError, warn
 from dgproto_algo.hparams.spec import FLAG, NON_NEGATIVE, Hparam, Hparams, Variant, integer, one_of
 from dgproto_algo.registry import register_callback
 from dgproto_algo.training.callback import Callback, Choice
@@ -37,6 +37,7 @@ class Swad(Callback):
     def __init__(self, model: nn.Module, hparams: Hparams) -> None:
         super().__init__(model, hparams)
         self.sum = StepSum(trainable(model))
+        self.by_error = hparams.get("swad_loss") == "error"
         self.valley = LossValley(
             hparams["n_converge"], hparams["n_tolerance"], hparams["tolerance_ratio"]
         )
@@ -45,15 +46,14 @@ class Swad(Callback):
     def checked_hparams(cls, hparams: Hparams) -> Hparams:
         if hparams["swad_stop"] and not hparams["swad"]:
             raise UserError("swad_stop needs swad: true")
-        return hparams
+        return hparams if hparams["swad"] else hparams | {"swad_loss": "ce"}  # it has no effect
 
     def in_step(self) -> None:
         if not self.valley.ended:
             self.sum.add()
 
     def on_checkpoint(self, row: Mapping[str, Any]) -> None:
-        by_error = self.hparams["swad_loss"] == "error"
-        self.at_checkpoint(row["step"], 1 - row["val_acc"] if by_error else row["val_loss"])
+        self.at_checkpoint(row["step"], 1 - row["val_acc"] if self.by_error else row["val_loss"])
 
     def at_checkpoint(self, step: int, val_loss: float) -> None:
         if not self.valley.ended:
@@ -66,6 +66,8 @@ class Swad(Callback):
         valley, segment = self.valley, self.valley.result()
         if valley.threshold is None:
             caveat(NO_VALLEY, f", steps {segment.first} to {segment.last}")
+        if valley.ended and self.hparams.get("noisy_val") and not self.by_error:
+            warn('noisy validation labels can end SWAD\'s valley early; try "swad_loss": "error"')
         facts = {
             "steps": [segment.first, segment.last],
             "converged": valley.threshold is not None,

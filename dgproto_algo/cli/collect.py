@@ -1,10 +1,12 @@
 """Make tables from the runs below a folder, ours and DomainBed's."""
 
 import argparse
+import gzip
 import sys
 from pathlib import Path
 
 from dgproto_algo.errors import UserError
+from dgproto_algo.runs.files import is_gzip
 
 _SUFFIXES = {
     "text": ".txt",
@@ -48,14 +50,16 @@ def run(args: argparse.Namespace) -> None:
     output = Path(args.output).expanduser() if args.output else None
     if output and not output.parent.is_dir():
         raise UserError(f"--output: the folder {output.parent} does not exist")
-    name = output.name.lower() if output else ""
+    name = output.name.lower().removesuffix(".gz") if output else ""
     format = args.format or next((f for f, end in _SUFFIXES.items() if name.endswith(end)), "text")
     style = Style(args.spread, (2 if args.table else 1) if args.digits is None else args.digits)
     selections = args.selection or DEFAULT_SELECTIONS
     layout = args.table, args.paper, args.metric
     report = Report.of(args.input_dir, selections, style, *layout, args.tune)
     text = report.render(format)
-    if output:
+    if output and is_gzip(output):
+        output.write_bytes(gzip.compress(text.encode("utf-8", "backslashreplace"), mtime=0))
+    elif output:
         output.write_text(text, "utf-8", "backslashreplace")
     else:
         sys.stdout.write(text)

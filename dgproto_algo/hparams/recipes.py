@@ -19,7 +19,9 @@ class Recipe:
 
 # docs/comparison.md has the evidence for each part.
 RECIPES = {
-    "robust": Recipe("ERM", {"clean_labels": True, "clean_action": "relabel", "eoa": True}),
+    "robust": Recipe(
+        "ERM", {"clean_labels": True, "clean_action": "relabel", "eoa": True, "swad_loss": "error"}
+    ),
 }
 
 

@@ -22,7 +22,7 @@ _KEPT = (
 
 
 def has_suffix(name: str) -> bool:
-    return name.lower().endswith(SUFFIX)
+    return name.lower().removesuffix(".gz").endswith(SUFFIX)
 
 
 def portable(folder: RunFolder) -> Record:

@@ -1,10 +1,12 @@
 """The files of a run folder, for writers and readers alike. ``docs/runs.md`` describes them."""
 
 import contextlib
+import gzip
 import json
 import os
 import re
 import shutil
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -159,12 +161,17 @@ def read_json(path: Path) -> Record:
     return check_format(document if isinstance(document, dict) else {}, path)
 
 
+def is_gzip(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
 def read_lines(path: Path) -> tuple[list[Record], bool]:
     """Return the records of a JSON-lines file, and whether a torn last line was left out."""
     try:
-        text = read_text(path)
-    except (OSError, UnicodeError) as error:
-        raise UserError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
+        text = gzip.decompress(path.read_bytes()).decode() if is_gzip(path) else read_text(path)
+    except (OSError, UnicodeError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UserError(f"cannot read {path}: {cause}") from error
     decode = json.JSONDecoder().raw_decode
     records: list[Record] = []
     position = _GAP.match(text).end()  # type: ignore[union-attr]

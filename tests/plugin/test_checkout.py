@@ -261,3 +261,27 @@ def test_a_plugin_cannot_take_one_of_its_names(domainbed, tmp_path):
     load_plugins([plugin(tmp_path, SMOOTHED.replace("Smoothed", "IRM"))])
     with pytest.raises(UserError, match="'IRM' is in use by DomainBed"):
         domainbed.algorithms.get_algorithm_class("IRM")
+
+
+def test_its_loop_takes_a_rate_for_each_domain_but_no_instance_noise(domainbed):
+    hparams = {"noise_type": "pair", "noise_rate": {"1": 0.5}}
+    dataset, split = (
+        domainbed.datasets.Debug28(None, [0], hparams),
+        domainbed.lib.misc.split_dataset,
+    )
+    assert [len(split(dataset[env], 4)[1].changed) > 0 for env in (1, 2)] == [True, False]
+    with pytest.raises(UserError, match="noise_rate domain"):
+        domainbed.datasets.Debug28(None, [0], hparams | {"noise_rate": {"7": 0.5}})
+    with pytest.raises(UserError, match="dgproto train"):
+        domainbed.datasets.Debug28(None, [0], {"noise_type": "instance", "noise_rate": 0.4})
+
+
+def test_its_loop_runs_a_phased_baseline_with_sgd_and_refuses_a_recipe(checkout, tmp_path):
+    options = {"dataset": "Debug28", "data_dir": tmp_path, "output_dir": tmp_path, "steps": 2}
+    script("train", checkout, algorithm="CoTeaching", hparams={"optimizer": "sgd"}, **options)
+    assert [record["kept"] < 1 for record in read_lines(tmp_path / "results.jsonl")] == [
+        False,
+        True,
+    ]
+    refused = script("train", checkout, recipe="robust", check=False, **options)
+    assert refused.returncode == 2 and "dgproto train" in refused.stderr

@@ -69,3 +69,11 @@ def test_a_file_that_cannot_be_trusted_is_refused(old, new, message, runs, tmp_p
 def test_domainbeds_runs_are_not_silently_left_out(runs, capsys):
     domainbeds(runs, [(0.5, 0.5)])
     assert "only our runner's" in printed(capsys, runs, "--format", "runs", code=2)
+
+
+def test_a_compressed_file_gives_the_same_tables_or_an_error(runs, tmp_path, capsys):
+    file = tmp_path / "a.runs.jsonl.gz"
+    printed(capsys, runs, "--output", file)
+    assert file.read_bytes()[:2] == b"\x1f\x8b" and printed(capsys, file) == printed(capsys, runs)
+    file.write_bytes(file.read_bytes()[:-20])
+    assert "cannot read" in printed(capsys, file, code=2)

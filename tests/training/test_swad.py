@@ -221,3 +221,13 @@ def test_a_refresh_is_the_plain_mean_of_100_batches_at_most_without_dropout(coun
     refresh_batch_norm(model, lambda index: torch.full((2, 1), float(index)), count)
     assert model[1].running_mean.item() == pytest.approx(mean)
     assert model[0].training and model[1].momentum == 0.1
+
+
+@pytest.mark.parametrize(("criterion", "steps"), [("ce", (0, 1)), ("error", (3, 11))])
+def test_the_error_keeps_the_valley_open_while_a_confident_models_loss_rises(criterion, steps):
+    hparams = {"n_converge": 3, "n_tolerance": 3, "tolerance_ratio": 0.1, "swad_loss": criterion}
+    swad = Swad(torch.nn.Linear(1, 1), hparams)
+    for step, accuracy in enumerate([0.1, 0.3, 0.5, 0.6, *[0.59] * 8]):
+        swad.in_step()
+        swad.on_checkpoint({"step": step, "val_loss": 2 + step, "val_acc": accuracy})
+    assert (swad.valley.result().first, swad.valley.result().last) == steps
