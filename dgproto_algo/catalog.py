@@ -35,7 +35,7 @@ CALLBACKS = {
     "best": "dgproto_algo.callbacks.best",
     "cleaner": "dgproto_algo.callbacks.cleaner",
     "training_pass": "dgproto_algo.callbacks.training_pass",
-    "schedule": "dgproto_algo.callbacks.schedule",
+    "lr_scheduler": "dgproto_algo.callbacks.schedule",
     "swad": "dgproto_algo.callbacks.swad",
     "eoa": "dgproto_algo.callbacks.eoa",
     "logs": "dgproto_algo.callbacks.logs",

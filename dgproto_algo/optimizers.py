@@ -23,11 +23,11 @@ def backbone_parameters(model: nn.Module) -> list[nn.Parameter]:
 def build_optimizer(model: nn.Module, groups: Groups, hparams: Hparams) -> torch.optim.Optimizer:
     if hparams["head_lr_mult"] != 1:
         groups = _with_head_apart(model, groups, hparams["lr"], hparams["head_lr_mult"])
-    options = {"lr": hparams["lr"], "weight_decay": hparams["weight_decay"], "fused": True}
-    if hparams["optimizer"] == "sgd":
+    options = {"lr": hparams["lr"], "weight_decay": hparams["weight_decay"]}
+    if hparams["optimizer"] == "sgd":  # not fused: that fails if some weights start to train later
         return torch.optim.SGD(groups, momentum=hparams["sgd_momentum"], **options)
     kind = torch.optim.AdamW if hparams["optimizer"] == "adamw" else torch.optim.Adam
-    return kind(groups, **options)
+    return kind(groups, fused=True, **options)
 
 
 def _with_head_apart(model: nn.Module, groups: Groups, lr: float, factor: float) -> Groups:

@@ -12,6 +12,7 @@ from dgproto_algo.training.callback import Callback
 
 @register_callback
 class Schedule(Callback):
+    name = "lr_scheduler"
     switch = None
 
     @classmethod

@@ -179,7 +179,7 @@ def test_indices_that_are_not_there_are_refused():
     model = dg.SelfAdaptive((1, 28, 28), 5, 3, {"backbone": "digits_cnn"})
     model.prepare(12, 10)
     with pytest.raises(dg.UserError, match="dgproto train"):
-        model.update(minibatches())
+        model.update(list(minibatches()))
     indices = torch.arange(12).split(4)
     with pytest.raises(dg.UserError, match="cuda_graph"):
         model.step(dg.Batch(minibatches(), indices))

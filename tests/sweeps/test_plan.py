@@ -83,7 +83,10 @@ def test_a_paper_table_names_a_difference_in_recipe(tmp_path, capsys):
     )
 
 
-@pytest.mark.parametrize("name", [name for name in shipped_grids() if name != "paper"])
+# The first is slow, and the others learn their domains from the data.
+@pytest.mark.parametrize(
+    "name", sorted({*shipped_grids()} - {"paper", "noise_office", "noise_cifar10n"})
+)
 def test_a_dry_run_needs_no_data_and_writes_nothing(name, tmp_path, capsys):
     words = ["launch", name, "--dry_run", "--trials", "1", "--output_dir", str(tmp_path / "out")]
     assert main(words) == 0

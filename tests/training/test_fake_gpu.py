@@ -59,6 +59,7 @@ def test_each_algorithm_follows_the_cpus_curve_eagerly_and_in_a_graph(name, opti
         (CALLBACKS | RESNET, "cuda_graph"),
         (CALLBACKS | CACHED | VIT, "data_on_device"),
         ({"attention_grad": "attended", "class_balanced": True}, "eval_all"),
+        ({"optimizer": "sgd", "head_lr_mult": 3, "main_loss": "elr"}, "cuda_graph"),
     ],
 )
 def test_so_do_backbones_callbacks_and_switches(hparams, switch, options, tmp_path):

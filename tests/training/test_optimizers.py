@@ -69,9 +69,12 @@ def test_a_run_follows_the_schedule(tmp_path):
     assert not torch.allclose(warm[1]["classifier.weight"], flat[1]["classifier.weight"])
 
 
-@pytest.mark.parametrize("algorithm", ["ERM", "SAM", "CoTeaching"])
-def test_the_backbone_waits_for_the_head(algorithm, tmp_path):
-    hparams = SMALL | {"head_only_steps": 3, "weight_decay": 0.1, "swad": True}
+@pytest.mark.parametrize(
+    ("algorithm", "optimizer"),
+    [("ERM", "sgd"), ("SAM", "adam"), ("SagNet", "sgd"), ("CoTeaching", "adamw")],
+)
+def test_the_backbone_waits_for_the_head(algorithm, optimizer, tmp_path):
+    hparams = SMALL | {"head_only_steps": 3, "weight_decay": 0.1, "optimizer": optimizer}
     train(tmp_path, hparams, algorithm=algorithm, **OPTIONS)
     first, second, third = (weights(tmp_path, step) for step in (0, 2, 4))
     for name in [name for name in first if name.endswith("weight")]:
