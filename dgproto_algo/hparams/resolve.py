@@ -12,7 +12,13 @@ from dgproto_algo.hparams.owners import all_hparams, hparams_of
 from dgproto_algo.hparams.spec import Hparam, Hparams, seed_hash
 
 _SHORTHANDS = {"resnet18": "resnet18.tv_in1k", "resnet50_augmix": "resnet50.ram_in1k"}
-_DOMAINBED_LOOKALIKES = ("weight_decay_d", "weight_decay_g", "ib_lambda", "irm_lambda")
+_DOMAINBED_LOOKALIKES = (
+    "weight_decay_d",
+    "weight_decay_g",
+    "ib_lambda",
+    "irm_lambda",
+    "rdm_lambda",
+)
 GIVEN_TWICE = "is given twice, and the first would be dropped; put all keys in one JSON object"
 
 

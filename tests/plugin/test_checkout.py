@@ -278,7 +278,8 @@ def test_its_loop_takes_a_rate_for_each_domain_but_no_instance_noise(domainbed):
 
 def test_its_loop_runs_a_phased_baseline_with_sgd_and_refuses_a_recipe(checkout, tmp_path):
     options = {"dataset": "Debug28", "data_dir": tmp_path, "output_dir": tmp_path, "steps": 2}
-    script("train", checkout, algorithm="CoTeaching", hparams={"optimizer": "sgd"}, **options)
+    hparams = {"optimizer": "sgd", "backbone": "digits_cnn", "batch_size": 4}
+    script("train", checkout, algorithm="CoTeaching", hparams=hparams, **options)
     assert [record["kept"] < 1 for record in read_lines(tmp_path / "results.jsonl")] == [
         False,
         True,
