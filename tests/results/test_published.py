@@ -1,21 +1,40 @@
 """The committed figures, which also stand for files of format 1 that must keep opening."""
 
+import re
+
 import pytest
 
-from benchmarks import results_page
+from benchmarks import published, results_page
 from dgproto_algo.runs.config import RunConfig
 from dgproto_algo.runs.files import read_lines
+from sweeps import plan
 from sweeps.grid import load_grid
-from sweeps.plan import make_plan
-from tests.support import ROOT
+
+FILES = sorted(published.RESULTS.glob("*.runs.jsonl*"))
+CIFAR = [{"manifest": ["cifar10n.csv"], "label_column": name} for name in ("aggregate", "worst")]
 
 
-def test_the_results_page_is_what_the_collector_makes_of_them():
-    assert results_page.PAGE.read_text("utf-8") == results_page.page(), "run `make docs`"
+@pytest.mark.slow
+@pytest.mark.parametrize("page", results_page.PAGES, ids=lambda page: page.name)
+def test_the_tables_are_made_from_the_runs(page):
+    assert page.read_text("utf-8") == results_page.page(page), "run `make docs`"
 
 
-@pytest.mark.parametrize("grid", ["pacs_dinov2", "pacs_resnet18", "pacs_choices"])
-def test_they_are_the_runs_of_the_shipped_grids(grid):
-    lines, _ = read_lines(ROOT / "results" / f"{grid}.runs.jsonl")
-    planned = make_plan(load_grid(grid), RunConfig(), {}).jobs
-    assert sorted(line["name"] for line in lines) == sorted(planned)
+def test_the_readme_has_no_other_figures():
+    text = re.sub(
+        r"<!-- `make docs`.*?<!-- end -->|```.*?```",
+        "",
+        results_page.PAGES[0].read_text("utf-8"),
+        flags=re.DOTALL,
+    )
+    assert set(re.findall(r"\d+\.\d+", text)) <= {"2.11", "2.14", "3.11"}  # of torch and Python
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("file", FILES, ids=lambda file: file.name)
+def test_they_are_the_runs_of_the_shipped_grids(file, monkeypatch):
+    grid, (lines, _) = file.name.partition(".")[0], read_lines(file)
+    monkeypatch.setattr(plan, "_domains", lambda *_: lines[0]["domains"])
+    sources = CIFAR if grid == "noise_cifar10n" else [{}]
+    plans = [plan.make_plan(load_grid(grid), RunConfig(**flags), {}) for flags in sources]
+    assert sorted(line["name"] for line in lines) == sorted(name for p in plans for name in p.jobs)

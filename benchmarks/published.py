@@ -1,0 +1,173 @@
+"""The tables that the README and the docs print, made from the runs in ``results/``."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from statistics import fmean
+
+from dgproto_algo.results.cells import Cell, Row, average_of, build_rows, paired
+from dgproto_algo.results.reading import FinishedRun, find_runs
+from dgproto_algo.results.selection import select
+from dgproto_algo.results.tables import Style, method_label
+
+RESULTS = Path(__file__).parent.parent / "results"
+TUNED = (
+    *("weight_decay", "sam_rho", "gce_q", "sce_alpha", "elr_lambda", "nlnl_negatives"),
+    *("forget_rate", "dividemix_lambda_u", "lambda_margin"),
+)
+RECIPE = "`--recipe robust`"
+NOISE = {
+    "none": "Clean",
+    "symm_exc": "40% symmetric",
+    "pair": "40% pair",
+    "instance": "40% instance",
+}
+STYLE = Style("sem")
+
+Cells = dict[str, dict[str, Cell]]  # by row and column
+
+
+@functools.cache
+def runs_of(grid: str) -> list[FinishedRun]:
+    return find_runs(RESULTS.glob(f"{grid}.runs.jsonl*")).runs
+
+
+def rows_of(grid: str, selection: str | None, metric: str, tuned: bool = False) -> list[Row]:
+    runs = runs_of(grid)
+    keys = {key for run in runs for key, _ in (*run.setting.method, *run.setting.recipe)}
+    rows = build_rows(select(runs, keys & {*TUNED} if tuned else ()), [metric])
+    rows = [row for row in rows if selection in (None, row.selection)]
+    if lacking := [what for row in rows for what in row.average.missing]:
+        raise ValueError(f"{grid} lacks runs: {lacking[0]}")
+    return rows
+
+
+def arranged(rows: list[Row], name: Callable[[Row], str], column: Callable[[Row], str]) -> Cells:
+    cells: Cells = {}
+    for row in rows:
+        if cells.setdefault(name(row), {}).setdefault(column(row), row.average) is not row.average:
+            raise ValueError(f"two settings would share the cell {name(row)}, {column(row)}")
+    return cells
+
+
+def markdown(corner: str, lines: Mapping[str, Mapping[str, str]]) -> str:
+    columns = list(dict.fromkeys(column for line in lines.values() for column in line))
+    body = [[name, *(line.get(c, "") for c in columns)] for name, line in lines.items()]
+    rows = [f"| {' | '.join(row)} |\n" for row in [[corner, *columns], *body]]
+    return "".join([rows[0], "|---" + "|--:" * len(columns) + "|\n", *rows[1:]])
+
+
+def figure(cell: Cell) -> str:
+    return STYLE.figure(cell.mean, cell.spread(STYLE.spread))
+
+
+def gap(cell: Cell, base: Cell) -> str:
+    return STYLE.difference(paired(cell, base)).rpartition(" (")[0]
+
+
+def texts(cells: Cells) -> dict[str, dict[str, str]]:
+    return {name: {c: figure(cell) for c, cell in line.items()} for name, line in cells.items()}
+
+
+def is_cleaned(row: Row) -> bool:
+    return ("clean_labels", True) in row.setting.method
+
+
+def method_name(row: Row) -> str:
+    return RECIPE if is_cleaned(row) else row.setting.algorithm
+
+
+def comparison(grid: str, metric: str, selection: str = "eoa") -> Cells:
+    """Return each tuned method's cells by noise, and their mean over the noisy settings."""
+    rows = rows_of(grid, selection, metric, tuned=True)
+    rows.sort(key=lambda row: (is_cleaned(row), list(NOISE).index(row.setting.noise.type)))
+    cells = arranged(rows, method_name, lambda row: NOISE[row.setting.noise.type])
+    for line in cells.values():
+        line["Mean under noise"] = average_of([line[c] for c in line if c != NOISE["none"]])
+    return cells
+
+
+def human_labels() -> Cells:
+    def column(row: Row) -> str:
+        return f"`{dict(row.setting.recipe)['label_column']}`"
+
+    rows = sorted(rows_of("noise_cifar10n", "eoa", "id", tuned=True), key=is_cleaned)
+    return arranged(rows, method_name, column)
+
+
+def ranked(cells: Cells, with_gaps: bool = True) -> str:
+    """Mark each column's best, and compare the recipe with that column's best baseline."""
+    lines, last = texts(cells), {}
+    for column in cells[RECIPE]:
+        order = sorted(cells, key=lambda name: -fmean(cells[name][column].trials.values()))
+        lines[order[0]][column] = f"**{lines[order[0]][column]}**"
+        rival = next(name for name in order if name != RECIPE)
+        last[column] = gap(cells[RECIPE][column], cells[rival][column])
+    return markdown("Method", lines | ({"Recipe minus best baseline": last} if with_gaps else {}))
+
+
+def ablation() -> str:
+    terms = {"main": "CBAM", "main+margin": "CBAM and margin", "main+collab": "CBAM and collab"}
+    terms |= {"main+collab+margin": "CBAM, margin and collab", "ERM": "ERM"}
+    found = {
+        terms[row.setting.variant]: row.average for row in rows_of("noise_ablation", "eoa", "ood")
+    }
+    lines = {
+        name: {"OOD": figure(cell), "Minus ERM": gap(cell, found["ERM"]) * (name != "ERM")}
+        for name, cell in found.items()
+    }
+    return markdown("Trained with", lines)
+
+
+def selection_cost() -> str:
+    """Keep a row with ``swad_loss`` for SWAD alone: the other selections do not depend on it."""
+    titles = {"iid": "best checkpoint", "eoa": "EoA", "swad": "SWAD"}
+    found = {}
+    for row in rows_of("noise_selection", None, "ood") + rows_of("noise_selection", None, "id"):
+        by_error = ("swad_loss", "error") in row.setting.method
+        if row.selection == "swad" or (row.selection in titles and not by_error):
+            key = row.setting.algorithm, row.selection, by_error, row.metric
+            found[*key, row.setting.noise.noisy_val] = row.average
+    lines: dict[str, dict[str, str]] = {}
+    for (algorithm, selection, by_error, metric, noisy), cell in sorted(found.items()):
+        if noisy:
+            name = f"{algorithm}, {titles[selection]}" + " by the error" * by_error
+            change = gap(cell, found[algorithm, selection, False, metric, False])
+            lines[name] = lines.get(name, {}) | {
+                metric.upper(): figure(cell),
+                f"{metric.upper()} minus with clean validation": change,
+            }
+    return markdown("Selection", lines)
+
+
+def cleaning(grid: str, selection: str, metrics: Sequence[str] = ("ood", "id")) -> str:
+    rows = [row for metric in metrics for row in rows_of(grid, selection, metric)]
+    cells = arranged(
+        rows,
+        lambda row: row.setting.algorithm + " + cleaning" * is_cleaned(row),
+        lambda row: f"{row.metric.upper()}, {'40% noise' if row.setting.noise.rate else 'clean'}",
+    )
+    return markdown("Method", texts(cells))
+
+
+def open_choices() -> str:
+    rows, lines = rows_of("pacs_choices", "eoa", "val"), {}
+    for row in rows:
+        name = method_label(row.setting.without(rows[0].setting.method))
+        change = gap(row.average, rows[0].average) * (row is not rows[0])
+        lines[f"`{name}`"] = {"Validation": figure(row.average), "Minus the defaults": change}
+    return markdown("Setting", lines)
+
+
+TABLES: dict[str, Callable[[], str]] = {
+    "headline": lambda: ranked(comparison("noise_pacs", "ood"), with_gaps=False),
+    "pacs_ood": lambda: ranked(comparison("noise_pacs", "ood")),
+    "pacs_id": lambda: ranked(comparison("noise_pacs", "id")),
+    "office": lambda: ranked(comparison("noise_office", "ood")),
+    "cifar10n": lambda: ranked(human_labels()),
+    "ablation": ablation,
+    "selection": selection_cost,
+    "dinov2": lambda: cleaning("pacs_dinov2", "swad"),
+    "resnet18": lambda: cleaning("pacs_resnet18", "eoa"),
+    "choices": open_choices,
+}
