@@ -7,13 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dgproto_algo.hparams import spec
-from dgproto_algo.hparams.spec import BELOW_ONE, NON_NEGATIVE, Hparam
+from dgproto_algo.hparams.spec import BELOW_ONE, NON_NEGATIVE, UP_TO_ONE, Hparam
 
 ELR_CLAMP = 1e-4  # keeps the logarithm finite, as in the authors' code
 
 # fmt: off
 GCE_KEYS = (
-    Hparam("gce_q", 0.7, spec.number("above 0 and at most 1", lambda value: 0 < value <= 1),
+    Hparam("gce_q", 0.7, UP_TO_ONE,
            "GCE: q, from cross-entropy near 0 to the mean absolute error at 1.",
            spec.uniform(0.3, 1)),
 )

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from dgproto_algo.algorithm import Minibatches, Terms, joined
 from dgproto_algo.baselines.two_networks import TwoNetworks
-from dgproto_algo.hparams.spec import BELOW_ONE, Hparam, number, uniform
+from dgproto_algo.hparams.spec import BELOW_ONE, UP_TO_ONE, Hparam, uniform
 from dgproto_algo.losses import masked_mean
 from dgproto_algo.registry import register_algorithm
 
@@ -18,7 +18,7 @@ class CoTeaching(TwoNetworks):
         Hparam("forget_rate", 0.2, BELOW_ONE,
                "Co-teaching: the share of each batch left out. The paper sets it to the noise "
                "rate, which no other method is told.", uniform(0, 0.5)),
-        Hparam("forget_ramp", 0.05, number("above 0 and at most 1", lambda value: 0 < value <= 1),
+        Hparam("forget_ramp", 0.05, UP_TO_ONE,
                "Co-teaching: the share of the run over which that rises from 0."),
     )  # fmt: skip
 

@@ -94,6 +94,7 @@ NUMBER = _rule("a number", _is_number, lambda value: value)
 POSITIVE = number("above 0", lambda value: value > 0)
 NON_NEGATIVE = number("of at least 0", lambda value: value >= 0)
 FRACTION = number("from 0 to 1", lambda value: 0 <= value <= 1)
+UP_TO_ONE = number("above 0 and at most 1", lambda value: 0 < value <= 1)
 BELOW_ONE = number("from 0 to below 1", lambda value: 0 <= value < 1)
 
 

@@ -1,7 +1,6 @@
 """DiWA (Ramé et al., 2022): one model whose weights are the mean of several runs'."""
 
 from collections.abc import Callable, Sequence
-from statistics import fmean
 
 import torch
 
@@ -14,7 +13,7 @@ from dgproto_algo.inference.loading import load_model
 from dgproto_algo.results.ensemble import ensemble_summary, write_ensemble
 from dgproto_algo.runs.files import Record, RunFolder, read_json
 from dgproto_algo.runs.metrics import figures_of
-from dgproto_algo.training.evaluation import Evaluator
+from dgproto_algo.training.evaluation import Evaluator, mean_accuracy
 from dgproto_algo.training.features import use_cached_features
 from dgproto_algo.training.finish import refresh_batch_norm
 from dgproto_algo.training.precision import using_precision
@@ -59,10 +58,13 @@ def average_weights(
             raise UserError(f"{members[member].path} and {members[0].path} differ in their layers")
         return weights
 
-    def validation_accuracy(weights: Weights) -> float:
+    def load(weights: Weights) -> None:
         model.load_state_dict(weights)
         refresh_batch_norm(model, lambda i: joined(feed.minibatches(i))[0], run.config.steps or 1)
-        return fmean(score.accuracy for score in evaluator.score(model, val).values())
+
+    def validation_accuracy(weights: Weights) -> float:
+        load(weights)
+        return mean_accuracy(evaluator.score(model, val), val) or 0.0
 
     with using_precision(run.hparams["precision"]):
         use_cached_features(run, model, feed)
@@ -71,7 +73,7 @@ def average_weights(
         if kind == "greedy":
             order.sort(key=lambda member: -stored[member]["selections"][selection]["val_acc"])
         kept, mean = _mean(order, weights_of, validation_accuracy if kind == "greedy" else None)
-        validation_accuracy(mean)
+        load(mean)
         scores = evaluator.score(model, [*val, *splits.of_sources("id"), *splits.of_held_out("in")])
     check_finite({"the average's test loss": sum(score.loss for score in scores.values())})
 
