@@ -15,6 +15,7 @@ TUNED = (
     *("weight_decay", "sam_rho", "gce_q", "sce_alpha", "elr_lambda", "nlnl_negatives"),
     *("forget_rate", "dividemix_lambda_u", "lambda_margin"),
 )
+UNFINISHED = {"pacs_finetune"}  # shown by domain, with gaps
 RECIPE = "`--recipe robust`"
 NOISE = {
     "none": "Clean",
@@ -37,7 +38,8 @@ def rows_of(grid: str, selection: str | None, metric: str, tuned: bool = False) 
     keys = {key for run in runs for key, _ in (*run.setting.method, *run.setting.recipe)}
     rows = build_rows(select(runs, keys & {*TUNED} if tuned else ()), [metric])
     rows = [row for row in rows if selection in (None, row.selection)]
-    if lacking := [what for row in rows for what in row.average.missing]:
+    lacking = [what for row in rows for what in row.average.missing]
+    if lacking and grid not in UNFINISHED:
         raise ValueError(f"{grid} lacks runs: {lacking[0]}")
     return rows
 
@@ -150,6 +152,17 @@ def cleaning(grid: str, selection: str, metrics: Sequence[str] = ("ood", "id")) 
     return markdown("Method", texts(cells))
 
 
+def fine_tuning(metric: str) -> str:
+    """Give each held-out domain a column. A row has an average only once it has them all."""
+    titles, lines = {"iid": "best checkpoint", "swad": "SWAD", "eoa": "EoA"}, {}
+    for selection, title in titles.items():
+        for row in rows_of("pacs_finetune", selection, metric):
+            cells = row.by_domain | {"Avg": row.average}
+            name = f"{method_name(row)}, {NOISE[row.setting.noise.type].lower()}, {title}"
+            lines[name] = {column: figure(cell) for column, cell in cells.items()}
+    return markdown(f"{metric.upper()} accuracy", lines)
+
+
 def open_choices() -> str:
     rows, lines = rows_of("pacs_choices", "eoa", "val"), {}
     for row in rows:
@@ -167,6 +180,8 @@ TABLES: dict[str, Callable[[], str]] = {
     "cifar10n": lambda: ranked(human_labels()),
     "ablation": ablation,
     "selection": selection_cost,
+    "finetune_ood": lambda: fine_tuning("ood"),
+    "finetune_id": lambda: fine_tuning("id"),
     "dinov2": lambda: cleaning("pacs_dinov2", "swad"),
     "resnet18": lambda: cleaning("pacs_resnet18", "eoa"),
     "choices": open_choices,

@@ -37,4 +37,6 @@ def test_they_are_the_runs_of_the_shipped_grids(file, monkeypatch):
     monkeypatch.setattr(plan, "_domains", lambda *_: lines[0]["domains"])
     sources = CIFAR if grid == "noise_cifar10n" else [{}]
     plans = [plan.make_plan(load_grid(grid), RunConfig(**flags), {}) for flags in sources]
-    assert sorted(line["name"] for line in lines) == sorted(name for p in plans for name in p.jobs)
+    found, jobs = [line["name"] for line in lines], {name for p in plans for name in p.jobs}
+    assert len(found) == len(set(found))
+    assert set(found) < jobs if grid in published.UNFINISHED else set(found) == jobs
