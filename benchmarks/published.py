@@ -15,7 +15,7 @@ TUNED = (
     *("weight_decay", "sam_rho", "gce_q", "sce_alpha", "elr_lambda", "nlnl_negatives"),
     *("forget_rate", "dividemix_lambda_u", "lambda_margin"),
 )
-UNFINISHED = {"pacs_finetune"}  # shown by domain, with gaps
+UNFINISHED = {"pacs_finetune", "pacs_resnet50"}  # shown by domain, with gaps
 RECIPE = "`--recipe robust`"
 NOISE = {
     "none": "Clean",
@@ -23,6 +23,7 @@ NOISE = {
     "pair": "40% pair",
     "instance": "40% instance",
 }
+SELECTIONS = {"iid": "best checkpoint", "swad": "SWAD", "eoa": "EoA"}
 STYLE = Style("sem")
 
 Cells = dict[str, dict[str, Cell]]  # by row and column
@@ -123,17 +124,16 @@ def ablation() -> str:
 
 def selection_cost() -> str:
     """Keep a row with ``swad_loss`` for SWAD alone: the other selections do not depend on it."""
-    titles = {"iid": "best checkpoint", "eoa": "EoA", "swad": "SWAD"}
     found = {}
     for row in rows_of("noise_selection", None, "ood") + rows_of("noise_selection", None, "id"):
         by_error = ("swad_loss", "error") in row.setting.method
-        if row.selection == "swad" or (row.selection in titles and not by_error):
+        if row.selection == "swad" or (row.selection in SELECTIONS and not by_error):
             key = row.setting.algorithm, row.selection, by_error, row.metric
             found[*key, row.setting.noise.noisy_val] = row.average
     lines: dict[str, dict[str, str]] = {}
     for (algorithm, selection, by_error, metric, noisy), cell in sorted(found.items()):
         if noisy:
-            name = f"{algorithm}, {titles[selection]}" + " by the error" * by_error
+            name = f"{algorithm}, {SELECTIONS[selection]}" + " by the error" * by_error
             change = gap(cell, found[algorithm, selection, False, metric, False])
             lines[name] = lines.get(name, {}) | {
                 metric.upper(): figure(cell),
@@ -152,15 +152,28 @@ def cleaning(grid: str, selection: str, metrics: Sequence[str] = ("ood", "id")) 
     return markdown("Method", texts(cells))
 
 
-def fine_tuning(metric: str) -> str:
+def by_domain(row: Row) -> dict[str, str]:
     """Give each held-out domain a column. A row has an average only once it has them all."""
-    titles, lines = {"iid": "best checkpoint", "swad": "SWAD", "eoa": "EoA"}, {}
-    for selection, title in titles.items():
-        for row in rows_of("pacs_finetune", selection, metric):
-            cells = row.by_domain | {"Avg": row.average}
-            name = f"{method_name(row)}, {NOISE[row.setting.noise.type].lower()}, {title}"
-            lines[name] = {column: figure(cell) for column, cell in cells.items()}
+    return {column: figure(cell) for column, cell in (row.by_domain | {"Avg": row.average}).items()}
+
+
+def fine_tuning(metric: str) -> str:
+    lines = {
+        f"{method_name(row)}, {NOISE[row.setting.noise.type].lower()}, {title}": by_domain(row)
+        for selection, title in SELECTIONS.items()
+        for row in rows_of("pacs_finetune", selection, metric)
+    }
     return markdown(f"{metric.upper()} accuracy", lines)
+
+
+def resnet50() -> str:
+    lines = {
+        f"{metric.upper()}, {SELECTIONS[selection]}": by_domain(row)
+        for selection in ("swad", "iid")
+        for metric in ("ood", "id")
+        for row in rows_of("pacs_resnet50", selection, metric)
+    }
+    return markdown("ProtoCollab", lines)
 
 
 def open_choices() -> str:
@@ -180,6 +193,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "cifar10n": lambda: ranked(human_labels()),
     "ablation": ablation,
     "selection": selection_cost,
+    "resnet50": resnet50,
     "finetune_ood": lambda: fine_tuning("ood"),
     "finetune_id": lambda: fine_tuning("id"),
     "dinov2": lambda: cleaning("pacs_dinov2", "swad"),
