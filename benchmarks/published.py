@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import fmean
 
 from dgproto_algo.results.cells import Cell, Row, average_of, build_rows, paired
+from dgproto_algo.results.paper import matches
 from dgproto_algo.results.reading import FinishedRun, find_runs
 from dgproto_algo.results.selection import select
 from dgproto_algo.results.tables import Style, method_label
@@ -15,7 +16,7 @@ TUNED = (
     *("weight_decay", "sam_rho", "gce_q", "sce_alpha", "elr_lambda", "nlnl_negatives"),
     *("forget_rate", "dividemix_lambda_u", "lambda_margin"),
 )
-UNFINISHED = {"pacs_finetune", "pacs_resnet50"}  # shown by domain, with gaps
+UNFINISHED = {"pacs_finetune"}  # shown by domain, with gaps
 RECIPE = "`--recipe robust`"
 NOISE = {
     "none": "Clean",
@@ -166,6 +167,17 @@ def fine_tuning(metric: str) -> str:
     return markdown(f"{metric.upper()} accuracy", lines)
 
 
+def beside_the_paper() -> str:
+    style = Style(digits=2)
+    ours, printed = {}, {}
+    for table, metric in ((5, "ood"), (3, "id")):
+        [(row, cell)] = matches(table, rows_of("pacs_resnet50", "swad", metric))
+        column = f"{metric.upper()} (its Table {table})"
+        ours[column] = style.figure(row.average.mean)
+        printed[column] = style.figure(cell.mean, cell.spread)
+    return markdown("ProtoCollab", {"The paper, three trials": printed, "Ours, one trial": ours})
+
+
 def resnet50() -> str:
     lines = {
         f"{metric.upper()}, {SELECTIONS[selection]}": by_domain(row)
@@ -193,6 +205,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "cifar10n": lambda: ranked(human_labels()),
     "ablation": ablation,
     "selection": selection_cost,
+    "paper": beside_the_paper,
     "resnet50": resnet50,
     "finetune_ood": lambda: fine_tuning("ood"),
     "finetune_id": lambda: fine_tuning("id"),
