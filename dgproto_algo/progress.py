@@ -21,12 +21,12 @@ class _Lines:
 
 
 def progress_bar(description: str, total: int | None, unit: str, **options: Any) -> "tqdm[Any]":
-    """Return a bar with the time left."""
+    """Return a bar with the time left. With ``mininterval=0``, it shows every update."""
     stream: Any = getattr(sys.stderr, "terminal", sys.stderr)
     if hasattr(stream, "isatty") and stream.isatty():
-        options |= {"file": stream, "mininterval": 0.2, "dynamic_ncols": True}
+        usual = {"file": stream, "mininterval": 0.2, "dynamic_ncols": True}
     else:
-        options |= {"file": _Lines(stream), "bar_format": _LINE, "position": 0}
-        options |= {"mininterval": _LINE_SECONDS, "miniters": 1}
+        usual = {"file": _Lines(stream), "bar_format": _LINE, "position": 0}
+        usual |= {"mininterval": _LINE_SECONDS, "miniters": 1}
     # No smoothing gives the mean since the start, which includes the pauses for evaluation.
-    return tqdm(desc=description, total=total, unit=unit, smoothing=0, **options)
+    return tqdm(desc=description, total=total, unit=unit, smoothing=0, **(usual | options))

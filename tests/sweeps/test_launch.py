@@ -150,8 +150,9 @@ steps = 3
 vary = {{ crash = [true, false], lr = [1e-3, 2e-3] }}"""
     more = "--jobs", "1", "--retries", "0", "--cpus_per_job", "2"
     assert main(words("launch", tmp_path, *more, grid=grid)) == 1
-    output = capsys.readouterr().out
+    output, progress = capsys.readouterr()
     assert "2 done, 0 running, 2 failed" in output and "killed by SIGABRT" in output
+    assert all(f"Sweep: {ended}/4" in progress for ended in range(5))
     assert len(set((tmp_path / "parents").read_text().splitlines())) == 1
     last = max(tmp_path.glob("*/*/summary.json"), key=os.path.getmtime).parent
     args = json.loads((last / "run.json").read_text())["args"] | {"output_dir": str(tmp_path / "a")}
