@@ -6,8 +6,9 @@ from pathlib import Path
 from statistics import fmean
 
 from dgproto_algo.results.cells import Cell, Row, average_of, build_rows, paired
+from dgproto_algo.results.finding import find_runs
 from dgproto_algo.results.paper import matches
-from dgproto_algo.results.reading import FinishedRun, find_runs
+from dgproto_algo.results.reading import FinishedRun
 from dgproto_algo.results.selection import select
 from dgproto_algo.results.tables import Style, method_label
 

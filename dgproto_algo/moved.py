@@ -38,6 +38,8 @@ NAMES = {
     "hparams.declarations:GROUPS": "hparams.reference:groups()",
     "hparams.declarations:HPARAMS": "hparams.owners:all_hparams()",
     "plugin.hparams:OUR_KEYS": "plugin.hparams:our_keys()",
+    "results.reading:Found": "results.finding:Found",
+    "results.reading:find_runs": "results.finding:find_runs",
     "training.log:Curve": "callbacks.logs:Curve",
     "training.run:choose_device": "training.devices:choose_device",
     "training.speed:set_precision": "training.precision:set_precision",

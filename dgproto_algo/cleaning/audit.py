@@ -27,8 +27,8 @@ from dgproto_algo.runs.files import Record, RunFolder
 from dgproto_algo.training.devices import choose_device
 from dgproto_algo.training.evaluation import batch_plan
 from dgproto_algo.training.features import cached_outputs
+from dgproto_algo.training.inputs import load_data
 from dgproto_algo.training.precision import resolve_precision, using_precision
-from dgproto_algo.training.run import load_data
 from dgproto_algo.training.speed import check_switches
 
 DEFAULTS: Hparams = {"backbone": "facebook/dinov2-small", "precision": "auto"}

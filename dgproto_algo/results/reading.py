@@ -1,11 +1,8 @@
-"""Find the finished runs below a folder, ours and DomainBed's, and keep what tables need."""
+"""Read one finished run, ours or DomainBed's, and keep what tables need."""
 
 import itertools
 import math
-import os
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -13,19 +10,20 @@ from numpy.typing import NDArray
 
 from dgproto_algo.catalog import DATASETS
 from dgproto_algo.caveats import Caveat, from_records
-from dgproto_algo.errors import UserError, some, warn
+from dgproto_algo.errors import UserError, warn
 from dgproto_algo.hparams.spec import integer
-from dgproto_algo.results import figures
+from dgproto_algo.moved import forwarding
 from dgproto_algo.results.setting import Pairs, Setting, as_pairs, setting_of
 from dgproto_algo.runs.declared import declared_then
 from dgproto_algo.runs.files import Record, RunFolder, check_format, read_json, read_lines
 from dgproto_algo.runs.metrics import with_all_figures
 from dgproto_algo.runs.provenance import caveats_of
 
+__getattr__ = forwarding(__name__)
+
 OPTIMISER_KEYS = ("lr", "batch_size", "weight_decay")
 _COUNT = integer(0)
 _MALFORMED = (KeyError, TypeError, ValueError, AttributeError, IndexError)
-_MARKERS = {"results.jsonl", "summary.json", "run.json", "out.txt", "failure.txt", "slurm_job.txt"}
 
 
 @dataclass(slots=True)
@@ -73,95 +71,19 @@ class FinishedRun:
         return *asked, *self.selections, self.defaults if self.plugins else ()
 
 
-@dataclass
-class Found:
-    runs: list[FinishedRun] = field(default_factory=list)
-    unfinished: list[str] = field(default_factory=list)
-    damaged: list[str] = field(default_factory=list)
-    copies: list[str] = field(default_factory=list)
-    from_logits: bool = False
+def read_folder(folder: RunFolder, from_logits: bool) -> FinishedRun:
+    """Read a run that is done. Whatever is wrong with it raises a :class:`UserError`."""
+    ours = folder.summary.exists() or folder.settings.exists()
+    try:
+        return _read_ours(folder, from_logits) if ours else _read_domainbeds(folder)
+    except UserError:
+        raise
+    except _MALFORMED as error:
+        file = folder.summary if ours else folder.records
+        raise UserError(f"{file} is damaged ({error!r})") from error
 
 
-def find_runs(input_dirs: Iterable[str | os.PathLike[str]], from_logits: bool = False) -> Found:
-    """Read every run, and every file of saved figures, at any depth.
-
-    What cannot be used is named in a warning. With ``from_logits``, an earlier release's runs get
-    the figures that their summaries lack.
-    """
-    found = Found(from_logits=from_logits)
-    seen: set[str] = set()
-    saved: list[Path] = []
-    for input_dir in input_dirs:
-        root = Path(input_dir).expanduser()
-        if figures.has_suffix(root.name) and not root.is_dir():
-            saved.append(root)
-            continue
-        if not root.is_dir():
-            raise UserError(f"--input_dir {root} is not a folder")
-        for path, files in _folders(root, seen):
-            saved += [Path(path, name) for name in sorted(files) if figures.has_suffix(name)]
-            if not _MARKERS.isdisjoint(files):
-                _read_into(found, RunFolder(path))
-    folders, found.runs = found.runs, []
-    _add_new(found, folders)
-    in_folders = {run.identity for run in found.runs}
-    for file in dict.fromkeys(saved):
-        _add_saved(found, _read_figures(file), in_folders)
-    _separate_defaults(found.runs)
-    if found.copies:
-        warn(f"leaving out {len(found.copies)} copies of other runs: {some(found.copies, 3)}")
-    if found.unfinished:
-        warn(f"leaving out {len(found.unfinished)} unfinished runs: {some(found.unfinished, 3)}")
-    return found
-
-
-def _separate_defaults(runs: list[FinishedRun]) -> None:
-    """Where a key's default changed between runs of one setting, make the default part of it."""
-    values: dict[tuple[Setting, str], set[object]] = defaultdict(set)
-    for run in runs:
-        for name, value in run.defaults:
-            values[run.setting, name].add(value)
-    for run in runs:
-        apart = [(f"default {k}", v) for k, v in run.defaults if len(values[run.setting, k]) > 1]
-        run.setting = replace(run.setting, method=(*run.setting.method, *apart))
-
-
-def _folders(root: Path, seen: set[str]) -> Iterator[tuple[str, list[str]]]:
-    for path, folders, files in os.walk(root, followlinks=True, onerror=lambda e: warn(str(e))):
-        real = os.path.realpath(path)
-        folders[:] = [] if real in seen else sorted(f for f in folders if not f.startswith("."))
-        if real not in seen:
-            yield path, files
-        seen.add(real)
-
-
-def _add_new(found: Found, runs: list[FinishedRun]) -> None:
-    """Add these runs, except any that repeats an earlier one's settings, seeds and figures."""
-    seen = set()
-    for run in runs:
-        content = run.identity, repr(run.selections), run.in_acc.tobytes(), run.out_acc.tobytes()
-        if content in seen:
-            found.copies.append(run.path)
-        else:
-            found.runs.append(run)
-        seen.add(content)
-
-
-def _add_saved(found: Found, saved: list[FinishedRun], in_folders: set[object]) -> None:
-    """Count no run twice: a file of figures may lie beside the runs that it was made of."""
-    known = defaultdict(list)
-    for run in found.runs:
-        known[run.identity].append(run)
-    for run in saved:
-        same = known.get(run.identity, [])
-        if same and all(other.selections != run.selections for other in same):
-            warn(f"{run.path} has other figures than {same[0].path}; using the latter")
-        elif same and run.identity not in in_folders:
-            found.copies.append(run.path)
-    _add_new(found, [run for run in saved if run.identity not in known])
-
-
-def _read_figures(file: Path) -> list[FinishedRun]:
+def read_figures(file: Path) -> list[FinishedRun]:
     lines, torn = read_lines(file)
     if torn:
         raise UserError(f"{file} is damaged: its last line is cut short")
@@ -171,24 +93,6 @@ def _read_figures(file: Path) -> list[FinishedRun]:
         if isinstance(error, UserError):
             raise
         raise UserError(f"{file} is damaged ({error!r})") from error
-
-
-def _read_into(found: Found, folder: RunFolder) -> None:
-    if not folder.done.exists():
-        found.unfinished.append(str(folder.path))
-        return
-    ours = folder.summary.exists() or folder.settings.exists()
-    try:
-        found.runs.append(
-            _read_ours(folder, found.from_logits) if ours else _read_domainbeds(folder)
-        )
-        return
-    except UserError as error:
-        problem = str(error)
-    except _MALFORMED as error:
-        problem = f"{folder.summary if ours else folder.records} is damaged ({error!r})"
-    found.damaged.append(str(folder.path))
-    warn(f"skipping a run: {problem}")
 
 
 def _read_ours(folder: RunFolder, from_logits: bool) -> FinishedRun:

@@ -11,7 +11,7 @@ from dgproto_algo.errors import UserError, unknown
 from dgproto_algo.results import formats, paper
 from dgproto_algo.results.cells import METRICS, SPREADS, TEST_METRICS, Row, build_rows
 from dgproto_algo.results.figures import figures_text
-from dgproto_algo.results.reading import Found, find_runs
+from dgproto_algo.results.finding import Found, find_runs
 from dgproto_algo.results.selection import SELECTIONS, select
 from dgproto_algo.results.tables import Style, grouped, standard_tables
 from dgproto_algo.results.tidy import flat, tidy_rows

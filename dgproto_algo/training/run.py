@@ -2,12 +2,10 @@
 
 import dataclasses
 import functools
-import hashlib
 import math
 import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,8 +17,7 @@ from dgproto_algo.backbones import Backbone
 from dgproto_algo.caveats import caveat
 from dgproto_algo.data.dataset import DomainData
 from dgproto_algo.data.feed import Feed, Images
-from dgproto_algo.data.load import load_dataset, reads_as_seen
-from dgproto_algo.data.noise import THUMBNAIL
+from dgproto_algo.data.load import reads_as_seen
 from dgproto_algo.data.splits import (
     Splits,
     check_noise_rate,
@@ -32,7 +29,7 @@ from dgproto_algo.errors import UserError, some
 from dgproto_algo.hparams import Hparams
 from dgproto_algo.hparams.declarations import SHARED
 from dgproto_algo.hparams.resolve import declared_values, search_seed
-from dgproto_algo.machine import bytes_text, cache_home, memory_bytes
+from dgproto_algo.machine import bytes_text, memory_bytes
 from dgproto_algo.moved import forwarding
 from dgproto_algo.plugins import code_digests
 from dgproto_algo.runs.config import IDENTITY, RunConfig, held_out_indices
@@ -40,6 +37,7 @@ from dgproto_algo.runs.declared import declared_now
 from dgproto_algo.runs.files import Record, RunFolder
 from dgproto_algo.runs.provenance import Revisions, needing_plugins, revision_text, revisions_of
 from dgproto_algo.runs.summary import Settings
+from dgproto_algo.training.inputs import file_digest, load_data, thumbnails
 from dgproto_algo.training.precision import set_precision
 from noise_protocols.registry import REGISTERED
 
@@ -71,12 +69,12 @@ class Run:
     ) -> "Run":
         """Load the data and split it, unless the results are given."""
         assert config.dataset is not None
-        weights_digest = _file_digest(hparams["weights"])
+        weights_digest = file_digest(hparams["weights"])
         data = data or load_data(config, hparams, objects)
         held_out = held_out_indices(config.test_envs, data.domains)
         fractions = config.holdout_fraction, config.uda_holdout_fraction
         if splits is None:
-            small = _thumbnails(config, hparams, data, objects)
+            small = thumbnails(config, hparams, data, objects)
             splits = make_splits(data, held_out, config.trial_seed, hparams, *fractions, small)
         check_splits(splits, data)
         check_noise_rate(splits, data, hparams["noise_rate"])
@@ -113,7 +111,7 @@ class Run:
     def with_first_weights(self, summary: Record) -> "Run":
         """Return this reopened run with the weights file that it started from, if it had one."""
         weights = summary["hparams"]["weights"]
-        if (digest := _file_digest(weights)) != summary["weights_digest"]:
+        if (digest := file_digest(weights)) != summary["weights_digest"]:
             raise UserError(f"{weights} has changed since {self.folder.path} was trained")
         hparams = self.hparams | {"weights": weights}
         return dataclasses.replace(self, hparams=hparams, weights_digest=digest)
@@ -238,41 +236,12 @@ class Run:
         factory = factory or algorithm_class(self.config.algorithm)
         algorithm = as_trainable(factory(*shape, self.hparams))
         algorithm.prepare(len(training_images(self.splits)), self.config.steps or 0)
-        if _file_digest(self.hparams["weights"]) != self.weights_digest:
+        if file_digest(self.hparams["weights"]) != self.weights_digest:
             raise UserError(f"{self.hparams['weights']} changed while the run was starting")
         algorithm.to(device).train()
         backbone = backbone_of(algorithm)
         images = Images(self.data, backbone.mean, backbone.std, device)
         return algorithm, Feed(images, self.splits, self.hparams, self.config.seed)
-
-
-def load_data(
-    config: RunConfig, hparams: Hparams, objects: Any = None, quiet: bool = False
-) -> DomainData:
-    return load_dataset(
-        str(config.dataset),
-        config.data_dir,
-        hparams["image_size"],
-        config.trial_seed,
-        None if config.no_cache else cache_home(config.cache_dir),
-        config.skip_unreadable,
-        quiet,
-        flags=config,
-        pixel_range=hparams.get("pixel_range"),
-        objects=objects,
-    )
-
-
-def _thumbnails(config: RunConfig, hparams: Hparams, data: DomainData, objects: Any) -> Any:
-    """Return the images as instance noise sees them, if the run has it."""
-    if hparams["noise_type"] != "instance":
-        return None
-    if registry.dataset_info(str(config.dataset)).generated:
-        return data.pixels
-    small = load_data(config, hparams | {"image_size": THUMBNAIL}, objects, quiet=True)
-    if small.paths != data.paths:
-        raise UserError("the images changed while the run was starting")
-    return small.pixels
 
 
 def _check_domains(name: str, splits: Splits, data: DomainData) -> None:
@@ -293,19 +262,3 @@ def _identity(settings: Mapping[str, Any]) -> dict[str, Any]:
         | settings["hparams"]
         | {"weights": settings["weights_digest"], "the data's fingerprint": settings["fingerprint"]}
     )
-
-
-def _file_digest(path: str | None) -> str | None:
-    if path is None:
-        return None
-    try:
-        file = Path(path).expanduser()
-        return _digest_once(file.resolve(), file.stat().st_ctime_ns)
-    except OSError as error:
-        raise UserError(f"cannot read the weights file {path}: {error.strerror}") from error
-
-
-@functools.cache  # a sweep asks for each of its jobs
-def _digest_once(path: Path, changed: int) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]

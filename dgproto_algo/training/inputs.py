@@ -1,0 +1,60 @@
+"""What a run reads, by its configuration: the images, and any file of weights."""
+
+import functools
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from dgproto_algo import registry
+from dgproto_algo.data.dataset import DomainData
+from dgproto_algo.data.load import load_dataset
+from dgproto_algo.data.noise import THUMBNAIL
+from dgproto_algo.errors import UserError
+from dgproto_algo.hparams import Hparams
+from dgproto_algo.machine import cache_home
+from dgproto_algo.runs.config import RunConfig
+
+
+def load_data(
+    config: RunConfig, hparams: Hparams, objects: Any = None, quiet: bool = False
+) -> DomainData:
+    return load_dataset(
+        str(config.dataset),
+        config.data_dir,
+        hparams["image_size"],
+        config.trial_seed,
+        None if config.no_cache else cache_home(config.cache_dir),
+        config.skip_unreadable,
+        quiet,
+        flags=config,
+        pixel_range=hparams.get("pixel_range"),
+        objects=objects,
+    )
+
+
+def thumbnails(config: RunConfig, hparams: Hparams, data: DomainData, objects: Any) -> Any:
+    """Return the images as instance noise sees them, if the run has it."""
+    if hparams["noise_type"] != "instance":
+        return None
+    if registry.dataset_info(str(config.dataset)).generated:
+        return data.pixels
+    small = load_data(config, hparams | {"image_size": THUMBNAIL}, objects, quiet=True)
+    if small.paths != data.paths:
+        raise UserError("the images changed while the run was starting")
+    return small.pixels
+
+
+def file_digest(path: str | None) -> str | None:
+    if path is None:
+        return None
+    try:
+        file = Path(path).expanduser()
+        return _digest_once(file.resolve(), file.stat().st_ctime_ns)
+    except OSError as error:
+        raise UserError(f"cannot read the weights file {path}: {error.strerror}") from error
+
+
+@functools.cache  # a sweep asks for each of its jobs
+def _digest_once(path: Path, changed: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
