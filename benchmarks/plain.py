@@ -15,6 +15,8 @@ from torch.utils.data import DataLoader, RandomSampler
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
+CROP_AREA = (0.7, 1)
+
 
 class PlainERM(nn.Module):
     def __init__(self, architecture: str, num_classes: int, pretrained: bool = True) -> None:
@@ -36,23 +38,21 @@ class PlainERM(nn.Module):
         return loss.item()
 
 
-def domains(data_dir: Path) -> list[ImageFolder]:
-    """Return PACS's domains; the first is held out, and so not augmented."""
+def domains(data_dir: Path, held_out: int = 0, side: int = 224) -> list[ImageFolder]:
+    """Return PACS's domains. The held-out one is not augmented."""
     ending = [
         transforms.ToTensor(),
         transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
     ]
     augmented = [
-        transforms.RandomResizedCrop(224, (0.7, 1)),
+        transforms.RandomResizedCrop(side, CROP_AREA),
         transforms.RandomHorizontalFlip(),
         transforms.ColorJitter(*[0.3] * 4),
         transforms.RandomGrayscale(),
     ]
+    resized = [transforms.Resize((side, side))]
     return [
-        ImageFolder(
-            path,
-            transforms.Compose((augmented if env else [transforms.Resize((224, 224))]) + ending),
-        )
+        ImageFolder(path, transforms.Compose((resized if env == held_out else augmented) + ending))
         for env, path in enumerate(sorted((data_dir / "PACS").iterdir()))
     ]
 
