@@ -18,6 +18,7 @@ TUNED = (
     *("forget_rate", "dividemix_lambda_u", "lambda_margin"),
 )
 UNFINISHED = {"pacs_finetune"}  # shown by domain, with gaps
+PAPER_STEPS = 5001
 RECIPE = "`--recipe robust`"
 NOISE = {
     "none": "Clean",
@@ -41,7 +42,8 @@ def rows_of(grid: str, selection: str | None, metric: str, tuned: bool = False) 
     keys = {key for run in runs for key, _ in (*run.setting.method, *run.setting.recipe)}
     rows = build_rows(select(runs, keys & {*TUNED} if tuned else ()), [metric])
     rows = [row for row in rows if selection in (None, row.selection)]
-    lacking = [what for row in rows for what in row.average.missing]
+    cells = [row.by_domain["sketch"] if grid == "pacs_sketch" else row.average for row in rows]
+    lacking = [what for cell in cells for what in cell.missing]
     if lacking and grid not in UNFINISHED:
         raise ValueError(f"{grid} lacks runs: {lacking[0]}")
     return rows
@@ -189,6 +191,25 @@ def resnet50() -> str:
     return markdown("ProtoCollab", lines)
 
 
+def sketch() -> str:
+    """Set the runs of ``pacs_sketch`` beside those of ``pacs_finetune`` that match them."""
+    found = []
+    for row in rows_of("pacs_sketch", "eoa", "ood") + rows_of("pacs_finetune", "eoa", "ood"):
+        recipe, cell = dict(row.setting.recipe), row.by_domain["sketch"]
+        if cell.trials and not row.setting.noise.rate and not is_cleaned(row):
+            steps, precision = recipe.get("steps", PAPER_STEPS), recipe.get("precision", "float32")
+            found.append((steps, row.setting.algorithm, precision, cell))
+    lines = {
+        f"{algorithm}, {steps:,} steps, {precision}": {
+            "Trials": str(len(cell.trials)),
+            "Sketch": figure(cell),
+        }
+        for steps, algorithm, precision, cell in sorted(found, key=lambda run: run[:3])
+        if algorithm in ("ERM", "ProtoCollab")
+    }
+    return markdown("ResNet-18 at 128 px", lines)
+
+
 def open_choices() -> str:
     rows, lines = rows_of("pacs_choices", "eoa", "val"), {}
     for row in rows:
@@ -208,6 +229,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "selection": selection_cost,
     "paper": beside_the_paper,
     "resnet50": resnet50,
+    "sketch": sketch,
     "finetune_ood": lambda: fine_tuning("ood"),
     "finetune_id": lambda: fine_tuning("id"),
     "dinov2": lambda: cleaning("pacs_dinov2", "swad"),
