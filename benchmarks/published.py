@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 
+from dgproto_algo.catalog import DATASETS
 from dgproto_algo.results.cells import Cell, Row, average_of, build_rows, paired
 from dgproto_algo.results.finding import find_runs
 from dgproto_algo.results.paper import matches
@@ -18,7 +19,6 @@ TUNED = (
     *("forget_rate", "dividemix_lambda_u", "lambda_margin"),
 )
 UNFINISHED = {"pacs_finetune"}  # shown by domain, with gaps
-PAPER_STEPS = 5001
 RECIPE = "`--recipe robust`"
 NOISE = {
     "none": "Clean",
@@ -37,12 +37,15 @@ def runs_of(grid: str) -> list[FinishedRun]:
     return find_runs(RESULTS.glob(f"{grid}.runs.jsonl*")).runs
 
 
-def rows_of(grid: str, selection: str | None, metric: str, tuned: bool = False) -> list[Row]:
+def rows_of(
+    grid: str, selection: str | None, metric: str, tuned: bool = False, domain: str | None = None
+) -> list[Row]:
+    """Refuse a finished grid that lacks runs. One that holds out a single ``domain`` names it."""
     runs = runs_of(grid)
     keys = {key for run in runs for key, _ in (*run.setting.method, *run.setting.recipe)}
     rows = build_rows(select(runs, keys & {*TUNED} if tuned else ()), [metric])
     rows = [row for row in rows if selection in (None, row.selection)]
-    cells = [row.by_domain["sketch"] if grid == "pacs_sketch" else row.average for row in rows]
+    cells = [row.by_domain[domain] if domain else row.average for row in rows]
     lacking = [what for cell in cells for what in cell.missing]
     if lacking and grid not in UNFINISHED:
         raise ValueError(f"{grid} lacks runs: {lacking[0]}")
@@ -193,12 +196,12 @@ def resnet50() -> str:
 
 def sketch() -> str:
     """Set the runs of ``pacs_sketch`` beside those of ``pacs_finetune`` that match them."""
-    found = []
-    for row in rows_of("pacs_sketch", "eoa", "ood") + rows_of("pacs_finetune", "eoa", "ood"):
+    found, rows = [], rows_of("pacs_sketch", "eoa", "ood", domain="sketch")
+    for row in rows + rows_of("pacs_finetune", "eoa", "ood"):
         recipe, cell = dict(row.setting.recipe), row.by_domain["sketch"]
         if cell.trials and not row.setting.noise.rate and not is_cleaned(row):
-            steps, precision = recipe.get("steps", PAPER_STEPS), recipe.get("precision", "float32")
-            found.append((steps, row.setting.algorithm, precision, cell))
+            steps = recipe.get("steps", DATASETS["PACS"].steps)
+            found.append((steps, row.setting.algorithm, recipe.get("precision", "float32"), cell))
     lines = {
         f"{algorithm}, {steps:,} steps, {precision}": {
             "Trials": str(len(cell.trials)),

@@ -1,7 +1,9 @@
 """Read one finished run, ours or DomainBed's, and keep what tables need."""
 
+import contextlib
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -74,24 +76,26 @@ class FinishedRun:
 def read_folder(folder: RunFolder, from_logits: bool) -> FinishedRun:
     """Read a run that is done. Whatever is wrong with it raises a :class:`UserError`."""
     ours = folder.summary.exists() or folder.settings.exists()
-    try:
+    with _blaming(folder.summary if ours else folder.records):
         return _read_ours(folder, from_logits) if ours else _read_domainbeds(folder)
-    except UserError:
-        raise
-    except _MALFORMED as error:
-        file = folder.summary if ours else folder.records
-        raise UserError(f"{file} is damaged ({error!r})") from error
 
 
 def read_figures(file: Path) -> list[FinishedRun]:
     lines, torn = read_lines(file)
     if torn:
         raise UserError(f"{file} is damaged: its last line is cut short")
-    try:
+    with _blaming(file):
         return [_ours(RunFolder(file / s["name"]), check_format(s, file), []) for s in lines]
+
+
+@contextlib.contextmanager
+def _blaming(file: Path) -> Iterator[None]:
+    """Report malformed content as damage to this file."""
+    try:
+        yield
+    except UserError:
+        raise
     except _MALFORMED as error:
-        if isinstance(error, UserError):
-            raise
         raise UserError(f"{file} is damaged ({error!r})") from error
 
 
