@@ -164,13 +164,31 @@ def by_domain(row: Row) -> dict[str, str]:
     return {column: figure(cell) for column, cell in (row.by_domain | {"Avg": row.average}).items()}
 
 
+def with_noise(row: Row) -> str:
+    return f"{method_name(row)}, {NOISE[row.setting.noise.type].lower()}"
+
+
 def fine_tuning(metric: str) -> str:
     lines = {
-        f"{method_name(row)}, {NOISE[row.setting.noise.type].lower()}, {title}": by_domain(row)
+        f"{with_noise(row)}, {title}": by_domain(row)
         for selection, title in SELECTIONS.items()
         for row in rows_of("pacs_finetune", selection, metric)
     }
     return markdown(f"{metric.upper()} accuracy", lines)
+
+
+def precisions() -> str:
+    """Set each run of ``pacs_float32`` beside the same run in bf16."""
+    lines: dict[str, dict[str, str]] = {}
+    for metric in ("ood", "id"):
+        for precision, grid in (("float32", "pacs_float32"), ("bf16", "pacs_finetune")):
+            for row in build_rows(select(runs_of(grid), ()), [metric]):
+                for domain, cell in row.by_domain.items():
+                    name = f"{with_noise(row)}, {domain}"
+                    is_wanted = cell.trials if precision == "float32" else name in lines
+                    if row.selection == "eoa" and is_wanted:
+                        lines.setdefault(name, {})[f"{metric.upper()}, {precision}"] = figure(cell)
+    return markdown("EoA", lines)
 
 
 def beside_the_paper() -> str:
@@ -235,6 +253,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "sketch": sketch,
     "finetune_ood": lambda: fine_tuning("ood"),
     "finetune_id": lambda: fine_tuning("id"),
+    "precisions": precisions,
     "dinov2": lambda: cleaning("pacs_dinov2", "swad"),
     "resnet18": lambda: cleaning("pacs_resnet18", "eoa"),
     "choices": open_choices,
