@@ -172,7 +172,10 @@ def fine_tuning(metric: str) -> str:
     lines = {
         f"{with_noise(row)}, {title}": by_domain(row)
         for selection, title in SELECTIONS.items()
-        for row in rows_of("pacs_finetune", selection, metric)
+        for row in sorted(
+            rows_of("pacs_finetune", selection, metric),
+            key=lambda row: (row.setting.noise.rate, is_cleaned(row)),
+        )
     }
     return markdown(f"{metric.upper()} accuracy", lines)
 
