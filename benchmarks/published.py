@@ -18,7 +18,6 @@ TUNED = (
     *("weight_decay", "sam_rho", "gce_q", "sce_alpha", "elr_lambda", "nlnl_negatives"),
     *("forget_rate", "dividemix_lambda_u", "lambda_margin"),
 )
-UNFINISHED = {"pacs_finetune"}  # shown by domain, with gaps
 RECIPE = "`--recipe robust`"
 NOISE = {
     "none": "Clean",
@@ -40,14 +39,14 @@ def runs_of(grid: str) -> list[FinishedRun]:
 def rows_of(
     grid: str, selection: str | None, metric: str, tuned: bool = False, domain: str | None = None
 ) -> list[Row]:
-    """Refuse a finished grid that lacks runs. One that holds out a single ``domain`` names it."""
+    """Refuse a grid that lacks runs. One that holds out a single ``domain`` names it."""
     runs = runs_of(grid)
     keys = {key for run in runs for key, _ in (*run.setting.method, *run.setting.recipe)}
     rows = build_rows(select(runs, keys & {*TUNED} if tuned else ()), [metric])
     rows = [row for row in rows if selection in (None, row.selection)]
     cells = [row.by_domain[domain] if domain else row.average for row in rows]
     lacking = [what for cell in cells for what in cell.missing]
-    if lacking and grid not in UNFINISHED:
+    if lacking:
         raise ValueError(f"{grid} lacks runs: {lacking[0]}")
     return rows
 
@@ -160,7 +159,6 @@ def cleaning(grid: str, selection: str, metrics: Sequence[str] = ("ood", "id")) 
 
 
 def by_domain(row: Row) -> dict[str, str]:
-    """Give each held-out domain a column. A row has an average only once it has them all."""
     return {column: figure(cell) for column, cell in (row.by_domain | {"Avg": row.average}).items()}
 
 

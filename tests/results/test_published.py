@@ -39,4 +39,4 @@ def test_they_are_the_runs_of_the_shipped_grids(file, monkeypatch):
     plans = [plan.make_plan(load_grid(grid), RunConfig(**flags), {}) for flags in sources]
     found, jobs = [line["name"] for line in lines], {name for p in plans for name in p.jobs}
     assert len(found) == len(set(found))
-    assert set(found) < jobs if grid in published.UNFINISHED else set(found) == jobs
+    assert set(found) == jobs
