@@ -218,7 +218,7 @@ def sketch() -> str:
     found, rows = [], rows_of("pacs_sketch", "eoa", "ood", domain="sketch")
     for row in rows + rows_of("pacs_finetune", "eoa", "ood"):
         recipe, cell = dict(row.setting.recipe), row.by_domain["sketch"]
-        if cell.trials and not row.setting.noise.rate and not is_cleaned(row):
+        if not row.setting.noise.rate and not is_cleaned(row):
             steps = recipe.get("steps", DATASETS["PACS"].steps)
             found.append((steps, row.setting.algorithm, recipe.get("precision", "float32"), cell))
     lines = {
