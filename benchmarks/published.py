@@ -227,7 +227,6 @@ def sketch() -> str:
             "Sketch": figure(cell),
         }
         for steps, algorithm, precision, cell in sorted(found, key=lambda run: run[:3])
-        if algorithm in ("ERM", "ProtoCollab")
     }
     return markdown("ResNet-18 at 128 px", lines)
 
