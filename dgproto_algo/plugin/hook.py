@@ -25,7 +25,12 @@ EXTENSIONS = {
 
 def is_checkout(package_path: "Sequence[str] | None") -> bool:
     """Tell DomainBed's package from the stand-in, an unrelated fork, or a folder of data."""
-    files = ("algorithms.py", "datasets.py", "hparams_registry.py", "lib/misc.py")
+    return _holds(
+        package_path, "algorithms.py", "datasets.py", "hparams_registry.py", "lib/misc.py"
+    )
+
+
+def _holds(package_path: "Sequence[str] | None", *files: str) -> bool:
     return any(
         all(os.path.isfile(os.path.join(folder, file)) for file in files)  # noqa: PTH113, PTH118
         for folder in package_path or ()
@@ -56,8 +61,10 @@ class Finder:
     ) -> "ModuleSpec | None":
         if name == "domainbed":
             spec = self._others_spec(name, path)
-            # A folder without __init__.py, such as ./domainbed/data, has no origin.
-            if spec and (spec.origin or is_checkout(spec.submodule_search_locations)):
+            # A folder without __init__.py has no origin: ./domainbed/data, but also SWAD's fork.
+            if spec and (
+                spec.origin or _holds(spec.submodule_search_locations, "hparams_registry.py")
+            ):
                 return spec
             return _stand_in_spec()
         if name in EXTENSIONS and is_checkout(path) and (spec := self._others_spec(name, path)):

@@ -25,6 +25,12 @@ def test_a_folder_of_data_is_no_checkout_but_another_package_is_respected(tmp_pa
     assert python("-c", probe, cwd=tmp_path).stdout == "False\n"
 
 
+def test_a_fork_without_an_init_file_is_not_hidden_by_the_stand_in(tmp_path):
+    (tmp_path / "domainbed").mkdir()
+    (tmp_path / "domainbed" / "hparams_registry.py").write_text("print('of the fork')")
+    assert python("-c", "import domainbed.hparams_registry", cwd=tmp_path).stdout == "of the fork\n"
+
+
 def test_help_needs_no_torch(tmp_path):
     result = python("-X", "importtime", "-m", "domainbed.scripts.train", "--help", cwd=tmp_path)
     assert "--test_envs" in result.stdout and " torch\n" not in result.stderr
