@@ -43,6 +43,7 @@ def made_up(sizes: list[int], side: int) -> DomainData:
         pixels=images[chosen],
         fingerprint="made up",
         original_sizes=np.full((count, 2), side, np.int32),
+        decoded_anew=lambda **_: images[chosen],
     )
 
 

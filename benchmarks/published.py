@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 
-from dgproto_algo.catalog import DATASETS
 from dgproto_algo.results.cells import Cell, Row, average_of, build_rows, paired
 from dgproto_algo.results.finding import find_runs
 from dgproto_algo.results.paper import matches
@@ -36,16 +35,13 @@ def runs_of(grid: str) -> list[FinishedRun]:
     return find_runs(RESULTS.glob(f"{grid}.runs.jsonl*")).runs
 
 
-def rows_of(
-    grid: str, selection: str | None, metric: str, tuned: bool = False, domain: str | None = None
-) -> list[Row]:
-    """Refuse a grid that lacks runs. One that holds out a single ``domain`` names it."""
+def rows_of(grid: str, selection: str | None, metric: str, tuned: bool = False) -> list[Row]:
+    """Refuse a grid that lacks runs."""
     runs = runs_of(grid)
     keys = {key for run in runs for key, _ in (*run.setting.method, *run.setting.recipe)}
     rows = build_rows(select(runs, keys & {*TUNED} if tuned else ()), [metric])
     rows = [row for row in rows if selection in (None, row.selection)]
-    cells = [row.by_domain[domain] if domain else row.average for row in rows]
-    lacking = [what for cell in cells for what in cell.missing]
+    lacking = [what for row in rows for what in row.average.missing]
     if lacking:
         raise ValueError(f"{grid} lacks runs: {lacking[0]}")
     return rows
@@ -200,7 +196,9 @@ def beside_the_paper() -> str:
         column = f"{metric.upper()} (its Table {table})"
         ours[column] = style.figure(row.average.mean)
         printed[column] = style.figure(cell.mean, cell.spread)
-    return markdown("ProtoCollab", {"The paper, three trials": printed, "Ours, one trial": ours})
+    return markdown(
+        "ProtoCollab", {"The paper, three trials": printed, "Ours, one short trial": ours}
+    )
 
 
 def resnet50() -> str:
@@ -211,24 +209,6 @@ def resnet50() -> str:
         for row in rows_of("pacs_resnet50", selection, metric)
     }
     return markdown("ProtoCollab", lines)
-
-
-def sketch() -> str:
-    """Set the runs of ``pacs_sketch`` beside those of ``pacs_finetune`` that match them."""
-    found, rows = [], rows_of("pacs_sketch", "eoa", "ood", domain="sketch")
-    for row in rows + rows_of("pacs_finetune", "eoa", "ood"):
-        recipe, cell = dict(row.setting.recipe), row.by_domain["sketch"]
-        if not row.setting.noise.rate and not is_cleaned(row):
-            steps = recipe.get("steps", DATASETS["PACS"].steps)
-            found.append((steps, row.setting.algorithm, recipe.get("precision", "float32"), cell))
-    lines = {
-        f"{algorithm}, {steps:,} steps, {precision}": {
-            "Trials": str(len(cell.trials)),
-            "Sketch": figure(cell),
-        }
-        for steps, algorithm, precision, cell in sorted(found, key=lambda run: run[:3])
-    }
-    return markdown("ResNet-18 at 128 px", lines)
 
 
 def open_choices() -> str:
@@ -250,7 +230,6 @@ TABLES: dict[str, Callable[[], str]] = {
     "selection": selection_cost,
     "paper": beside_the_paper,
     "resnet50": resnet50,
-    "sketch": sketch,
     "finetune_ood": lambda: fine_tuning("ood"),
     "finetune_id": lambda: fine_tuning("id"),
     "precisions": precisions,

@@ -163,11 +163,11 @@ def signal_at(monkeypatch, batch, number):
     """Raise the signal when the run prepares that batch, be it for training or for evaluation."""
     from dgproto_algo.data.feed import Images
 
-    calls, original = iter(range(10**6)), Images.prepared
+    calls, original = iter(range(10**6)), Images.receive
 
-    def prepared(self, *arguments):
+    def receive(self, *arguments):
         if next(calls) == batch:
             signal.raise_signal(number)
         return original(self, *arguments)
 
-    monkeypatch.setattr(Images, "prepared", prepared)
+    monkeypatch.setattr(Images, "receive", receive)

@@ -60,7 +60,7 @@ def saved_model_verdict(run: Run, model: TrainedModel) -> Verdict:
         )
     set_precision(run.hparams["precision"])
     images = Images(run.data, model.mean, model.std, next(model.parameters()).device)
-    feed = Feed(images, run.splits, run.hparams, run.config.seed)
+    feed = Feed(images, run.splits, run.hparams, run.config.seed, run.crop)
     use_cached_features(run, algorithm, feed)
     return verdict_of(algorithm, Evaluator(feed.images, run.splits))
 

@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+REVISION = 2  # the first cut its crops from the images as they are resized for evaluation
 CROP_AREA = (0.7, 1.0)
 CROP_ASPECT = (3 / 4, 4 / 3)
 CROP_TRIES = 10
@@ -25,8 +26,9 @@ GREY_CHANCE = 0.1
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 
 _LUMA = np.array([0.299, 0.587, 0.114])
+_EDGE = 0.49  # of a pixel: one that the box covers in part counts as inside
 _BLENDS = 7  # three before the hue, three after it, and grey
-PACKED_WIDTH = 5 + 12 * _BLENDS
+PACKED_WIDTH = 7 + 12 * _BLENDS
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,15 @@ class Draws:
     factors: NDArray[np.float64]
     order: NDArray[np.int64]
     grey: NDArray[np.bool_]
+
+
+def source_side(side: int, original_sizes: NDArray[np.int32]) -> int:
+    """Return the most that is kept of a width or a height, for crops of this side.
+
+    A box spans at least two thirds of either axis, so a reduced image's crop is never enlarged.
+    """
+    largest = int(original_sizes.max())
+    return largest if largest <= 2 * side else 3 * side // 2
 
 
 def draw(random: np.random.Generator, original_sizes: NDArray[np.int32]) -> Draws:
@@ -74,8 +85,8 @@ def _draw_boxes(random: np.random.Generator, sizes: NDArray[np.float64]) -> NDAr
     return np.concatenate([corner / sizes, extent / sizes], axis=1)
 
 
-def pack(draws: Draws) -> NDArray[np.float32]:
-    """Return one row of numbers for each image, which is all that :func:`augment` needs."""
+def pack(draws: Draws, kept_sizes: NDArray[np.int32]) -> NDArray[np.float32]:
+    """Return a row of numbers for each image, which fills ``kept_sizes`` of its square."""
     n, rows = len(draws.flip), np.arange(len(draws.flip))
     corner, extent = draws.boxes[:, :2], draws.boxes[:, 2:]
     scale = extent * np.stack([1 - 2 * draws.flip, np.ones(n)], axis=1)
@@ -93,16 +104,22 @@ def pack(draws: Draws) -> NDArray[np.float32]:
     to_grey, to_mean = (1 - own) * (kind == SATURATION), (1 - own) * (kind == CONTRAST)
     matrices = own[..., None, None] * np.eye(3) + to_grey[..., None, None] * _LUMA
     blends = np.concatenate([matrices, to_mean[..., None, None] * _LUMA], axis=2)
-    columns = [scale, 2 * corner + extent - 1, draws.factors[:, HUE:], blends.reshape(n, -1)]
+    box = [scale, 2 * corner + extent - 1, kept_sizes]
+    columns = [*box, draws.factors[:, HUE:], blends.reshape(n, -1)]
     return np.concatenate(columns, axis=1).astype(np.float32)
 
 
-def augment(images: Tensor, packed: Tensor) -> Tensor:
-    """Turn uint8 ``[N, S, S, 3]`` into augmented ``[N, 3, S, S]`` floats from 0 to 255."""
-    n, side = images.shape[:2]
-    scale, centre, hue, blends = packed.split([2, 2, 1, PACKED_WIDTH - 5], dim=1)
+def augment(images: Tensor, packed: Tensor, side: int, revision: int = REVISION) -> Tensor:
+    """Turn uint8 ``[N, T, T, 3]`` into augmented ``[N, 3, side, side]`` floats from 0 to 255."""
+    n = len(images)
+    scale, centre, size, hue, blends = packed.split([2, 2, 2, 1, PACKED_WIDTH - 7], dim=1)
     blends = blends.view(n, _BLENDS, 4, 3)
-    x = _crop(images, scale, centre).flatten(2)
+    ticks = torch.linspace(1 / side - 1, 1 - 1 / side, side, device=images.device)
+    places = centre[:, :, None] + scale[:, :, None] * ticks  # in x and y, from -1 to 1
+    if revision == 1:
+        x = _interpolate(images.permute(0, 3, 1, 2).float(), places).flatten(2)
+    else:
+        x = _resample(images, (places + 1) * size[..., None] / 2).flatten(2)
     for slot in range(_BLENDS):
         if slot == 3:
             x = _turn_hue(x, hue)
@@ -110,12 +127,29 @@ def augment(images: Tensor, packed: Tensor) -> Tensor:
     return x.view(n, 3, side, side)
 
 
-def _crop(images: Tensor, scale: Tensor, centre: Tensor) -> Tensor:
-    side = images.shape[1]
-    ticks = torch.linspace(1 / side - 1, 1 - 1 / side, side, device=images.device)
-    xs, ys = (centre[:, :, None] + scale[:, :, None] * ticks).unbind(dim=1)
+def _resample(images: Tensor, places: Tensor) -> Tensor:
+    """Crop and resize as Pillow does, to the output pixels' centres ``[N, 2, S]``, in pixels.
+
+    Its bilinear filter is a triangle as wide as the larger of an input and an output pixel, and
+    takes nothing from outside the box. Each axis is one matrix product.
+    """
+    side = places.shape[-1]
+    first, last = places[..., :1, None], places[..., -1:, None]
+    stride = (last - first).abs() / (side - 1)
+    pixels = torch.arange(images.shape[1], device=images.device) + 0.5
+    inside = (pixels - (first + last) / 2).abs() < stride * side / 2 + _EDGE
+    weights = (pixels - places[..., None]).abs_().div_(-stride.clamp(min=1)).add_(1).clamp_(min=0)
+    weights = weights.mul_(inside).div_(weights.sum(dim=3, keepdim=True))
+    across, down = weights.unbind(dim=1)
+    x = torch.bmm(images.flatten(2).float().mT, down.mT)  # [N, T · 3, S], by column
+    x = torch.bmm(x.view(len(x), -1, 3 * side).mT, across.mT)
+    return x.view(len(x), 3, side, side)
+
+
+def _interpolate(x: Tensor, places: Tensor) -> Tensor:
+    """The crop of revision 1, under which a run that began with it goes on."""
+    side, (xs, ys) = x.shape[-1], places.unbind(dim=1)
     grid = torch.stack(torch.broadcast_tensors(xs[:, None, :], ys[:, :, None]), dim=3)
-    x = images.permute(0, 3, 1, 2).float()
     if x.device.type == "mps":  # which has "border" only in recent releases of torch
         return F.grid_sample(x, grid.clamp(1 / side - 1, 1 - 1 / side), align_corners=False)
     return F.grid_sample(x, grid, padding_mode="border", align_corners=False)

@@ -22,8 +22,7 @@ import PIL
 from filelock import FileLock, Timeout
 
 from dgproto_algo.data.dataset import Pixels
-from dgproto_algo.data.decode import Decoded, FilePixels, decode_files
-from dgproto_algo.data.depth import PixelRange
+from dgproto_algo.data.decode import Decoded, Decoding, FilePixels, decode_files
 from dgproto_algo.data.table import ImageTable
 from dgproto_algo.errors import UserError
 from dgproto_algo.machine import bytes_text, free_bytes
@@ -72,44 +71,25 @@ class Survey:
         return dataclasses.replace(self, fingerprint=digest.hexdigest()[:16])
 
 
-@dataclass(frozen=True)
-class _Job:
-    """Files, and how to decode them."""
-
-    table: ImageTable
-    side: int
-    as_seen: bool
-    pixel_range: PixelRange
-
-    def decode(self, paths: list[str]) -> Iterator[Decoded]:
-        return decode_files(paths, self.side, self.as_seen, self.table.base, self.pixel_range)
-
-
-def uncached_pixels(
-    layout: ImageTable, side: int, as_seen: bool, pixel_range: PixelRange = None
-) -> tuple[Pixels, Survey]:
+def uncached_pixels(table: ImageTable, how: Decoding) -> tuple[Pixels, Survey]:
     """Check every file once, and keep only its digest, by which a later change is noticed."""
-    survey = _survey(_Job(layout, side, as_seen, pixel_range), lambda image: None)
-    readable = [path for path in layout.paths if path not in survey.unreadable]
-    files = FilePixels(layout.base, readable, side, as_seen, survey.each_digest(), pixel_range)
-    return files, survey
+    survey = _survey(table, how, lambda image: None)
+    readable = [path for path in table.paths if path not in survey.unreadable]
+    return FilePixels(table.base, readable, how, survey.each_digest()), survey
 
 
-def cached_pixels(
-    layout: ImageTable, side: int, as_seen: bool, home: Path, pixel_range: PixelRange = None
-) -> tuple[Pixels, Survey]:
+def cached_pixels(table: ImageTable, how: Decoding, home: Path) -> tuple[Pixels, Survey]:
     """Return the readable files' pixels. Of several jobs, one decodes and the others wait."""
-    folder = home / "images"
-    job, searched = _Job(layout, side, as_seen, pixel_range), layout.root.is_dir()
-    for inside in (layout.root, layout.base) if searched else ():
+    folder, searched = home / "images", table.root.is_dir()
+    for inside in (table.root, table.base) if searched else ():
         if folder.resolve().is_relative_to(inside.resolve()):
             parts = folder.resolve().relative_to(inside.resolve()).parts
             if not any(part.startswith(".") for part in parts):  # as ~/.cache is, below ~
-                raise UserError(f"the cache {home} must lie outside --data_dir {layout.base}")
-    source = str(layout.root.resolve()) if searched else (str(layout.base.resolve()), layout.paths)
-    slot = _digest(DECODING, source, side, as_seen, pixel_range)
-    entry = folder / f"{slot}-{_files_key(layout)}"
-    if found := _open(entry, job):
+                raise UserError(f"the cache {home} must lie outside --data_dir {table.base}")
+    source = str(table.root.resolve()) if searched else (str(table.base.resolve()), table.paths)
+    slot = _digest(DECODING, source, how)
+    entry = folder / f"{slot}-{_files_key(table)}"
+    if found := _open(entry, table, how):
         return found
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -120,7 +100,7 @@ def cached_pixels(
             print("Waiting for another job that is decoding these images", flush=True)
             lock.acquire()
         try:
-            return _open(entry, job) or _build(entry, slot, job)
+            return _open(entry, table, how) or _build(entry, slot, table, how)
         finally:
             lock.release()
     except OSError as error:
@@ -162,18 +142,18 @@ def surveyed(table: ImageTable, images: Iterable[Decoded]) -> Survey:
     return survey.labelled(table)
 
 
-def _survey(job: _Job, keep: Callable[[Any], object]) -> Survey:
+def _survey(table: ImageTable, how: Decoding, keep: Callable[[Any], object]) -> Survey:
     """Decode every file, and hand each readable one's pixels to ``keep``."""
 
     def images() -> Iterator[Decoded]:
-        with progress_bar("Decoding images", len(job.table.paths), "image") as bar:
-            for image in job.decode(job.table.paths):
+        with progress_bar("Decoding images", len(table.paths), "image") as bar:
+            for image in decode_files(table.paths, how, table.base):
                 bar.update()
                 if image.pixels is not None:
                     keep(image.pixels)
                 yield image
 
-    return surveyed(job.table, images())
+    return surveyed(table, images())
 
 
 def _map(entry: Path, survey: Survey, side: int) -> Pixels:
@@ -197,8 +177,8 @@ def _evict(folder: Path, slot: str) -> None:
                 pixels.with_suffix(".json").unlink()
 
 
-def _open(entry: Path, job: _Job) -> tuple[Pixels, Survey] | None:
-    side = job.side
+def _open(entry: Path, table: ImageTable, how: Decoding) -> tuple[Pixels, Survey] | None:
+    side = how.side
     try:
         survey = Survey(**json.loads(entry.with_suffix(".json").read_bytes()))
         if entry.with_suffix(".u8").stat().st_size != survey.count * side * side * 3:
@@ -207,14 +187,14 @@ def _open(entry: Path, job: _Job) -> tuple[Pixels, Survey] | None:
     except (OSError, ValueError, TypeError):
         return None
     # A file can become readable without changing, as when a decoder is installed.
-    retried = job.decode(list(survey.unreadable))
-    return (pixels, survey.labelled(job.table)) if all(image.fault for image in retried) else None
+    retried = decode_files(list(survey.unreadable), how, table.base)
+    return (pixels, survey.labelled(table)) if all(image.fault for image in retried) else None
 
 
-def _build(entry: Path, slot: str, job: _Job) -> tuple[Pixels, Survey]:
-    side = job.side
+def _build(entry: Path, slot: str, table: ImageTable, how: Decoding) -> tuple[Pixels, Survey]:
+    side = how.side
     _evict(entry.parent, slot)
-    needed, free = len(job.table.paths) * side * side * 3, free_bytes(entry.parent)
+    needed, free = len(table.paths) * side * side * 3, free_bytes(entry.parent)
     if needed > free:
         raise UserError(
             f"the image cache needs {bytes_text(needed)} but {entry.parent} has "
@@ -223,7 +203,7 @@ def _build(entry: Path, slot: str, job: _Job) -> tuple[Pixels, Survey]:
     partial = entry.with_name(f"{slot}.partial")
     try:
         with partial.open("wb") as sink:
-            survey = _survey(job, lambda pixels: sink.write(pixels.tobytes()))
+            survey = _survey(table, how, lambda pixels: sink.write(pixels.tobytes()))
             sink.flush()
             os.fsync(sink.fileno())
         partial.replace(entry.with_suffix(".u8"))

@@ -1,7 +1,7 @@
 """The one form in which every dataset reaches the runner."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
@@ -36,6 +36,7 @@ class DomainData:
         content: a digest of the images alone.
         pixel_range: the black and white of deep pixels, whether stated or found.
         fixes: by image, its label in the source and in ``--fixes``, where -1 drops it.
+        decoded_anew: returns the same images with other fields of their :class:`Decoding`.
     """
 
     classes: list[str]
@@ -54,6 +55,7 @@ class DomainData:
     content: str = ""
     pixel_range: Sequence[float] | None = None
     fixes: dict[int, tuple[int, int]] = field(default_factory=dict)
+    decoded_anew: Callable[..., Pixels] | None = None
 
     @cached_property
     def kept(self) -> NDArray[np.bool_]:

@@ -28,6 +28,23 @@ _TURNS = "FLIP_LEFT_RIGHT ROTATE_180 FLIP_TOP_BOTTOM TRANSPOSE ROTATE_270 TRANSV
 
 
 @dataclass(frozen=True)
+class Decoding:
+    """How an image becomes a square of ``side`` pixels: resized, as DomainBed does for evaluation.
+
+    Attributes:
+        as_seen: first show it as a viewer would: upright, on white where it is transparent, and
+            with deep pixels scaled to 8 bits rather than clipped.
+        for_crops: keep its :func:`croppable` part instead, in the square's top left corner.
+            Only a width or a height above ``side`` is reduced, by a sharp filter.
+    """
+
+    side: int
+    as_seen: bool
+    pixel_range: PixelRange = None
+    for_crops: bool = False
+
+
+@dataclass(frozen=True)
 class Decoded:
     """One file's pixels ``[S, S, 3]``, upright ``(width, height)`` and digest, or its fault."""
 
@@ -39,30 +56,32 @@ class Decoded:
     depth: Depth | None = None
 
 
-def to_square(
-    image: Image.Image, side: int, as_seen: bool, pixel_range: PixelRange = None
-) -> NDArray[np.uint8]:
-    return np.asarray(decode_image(image, side, as_seen, pixel_range).pixels)
+def croppable(sizes: NDArray[np.int32]) -> NDArray[np.int32]:
+    """Cut ``(width, height)`` to 2:1. Of a longer image, every crop is the middle."""
+    return np.minimum(sizes, 2 * sizes[..., ::-1])
 
 
-def decode_image(image: Image.Image, side: int, as_seen: bool, pixel_range: PixelRange) -> Decoded:
-    """Resize as DomainBed does for evaluation.
-
-    With ``as_seen``, first show the image as a viewer would: upright, on white where it is
-    transparent, and with deep pixels scaled to 8 bits rather than clipped.
-    """
+def decode_image(image: Image.Image, how: Decoding) -> Decoded:
     depth = None
-    if as_seen:
+    if how.as_seen:
         image.load()  # which already turns a TIFF
         turn = _turn(image)
         if image.mode[0] in "IF":
             stated = image.mode.startswith("I;16") or (image.mode, image.format) in _SIXTEEN_BITS
-            image, depth = eight_bit(np.asarray(image), 16 if stated else None, pixel_range)
+            image, depth = eight_bit(np.asarray(image), 16 if stated else None, how.pixel_range)
         image = image if turn is None else image.transpose(turn)
         if image.has_transparency_data:
             ground = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(ground, image.convert("RGBA"))
-    square = image.convert("RGB").resize((side, side), Image.Resampling.BILINEAR)
+    rgb, side = image.convert("RGB"), how.side
+    if how.for_crops:
+        width, height = croppable(np.array(rgb.size)).tolist()
+        left, top = (rgb.width - width) // 2, (rgb.height - height) // 2
+        rgb = rgb.crop((left, top, left + width, top + height))
+        rgb = rgb.resize((min(width, side), min(height, side)), Image.Resampling.LANCZOS)
+        square = rgb.crop((0, 0, side, side))
+    else:
+        square = rgb.resize((side, side), Image.Resampling.BILINEAR)
     return Decoded(np.asarray(square), image.size, depth=depth)
 
 
@@ -111,11 +130,11 @@ def looks_like_image(path: Path) -> bool:
         return False
 
 
-def _decode(path: Path, side: int, as_seen: bool, pixel_range: PixelRange) -> Decoded:
+def _decode(path: Path, how: Decoding) -> Decoded:
     try:
         if not path.is_file():
             return Decoded(fault="not a file, or a broken link")
-        decoded = decode_content(path.read_bytes(), side, as_seen, pixel_range)
+        decoded = decode_content(path.read_bytes(), how)
     except OSError as error:
         return Decoded(fault=error.strerror or str(error))
     if decoded.fault and path.suffix.lower() in (".heic", ".heif") and "HEIF" not in _FORMATS:
@@ -123,12 +142,13 @@ def _decode(path: Path, side: int, as_seen: bool, pixel_range: PixelRange) -> De
     return decoded
 
 
-def decode_content(content: bytes, side: int, as_seen: bool, pixel_range: PixelRange) -> Decoded:
+def decode_content(content: bytes, how: Decoding) -> Decoded:
+    as_seen, pixel_range = how.as_seen, how.pixel_range
     digest = hashlib.sha256(content).digest()
     try:
         is_tiff = as_seen and content.startswith(_TIFF_STARTS)
         if is_tiff and (deep := deep_tiff(content, pixel_range, MAX_PIXELS)):
-            return replace(decode_image(deep[0], side, True, None), digest=digest, depth=deep[1])
+            return replace(decode_image(deep[0], how), digest=digest, depth=deep[1])
         with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
             check_size(*(size := image.size), MAX_PIXELS)
             # Of 16-bit colour, Pillow keeps the upper byte only.
@@ -143,8 +163,8 @@ def decode_content(content: bytes, side: int, as_seen: bool, pixel_range: PixelR
                     fault="pixel_range needs 16-bit colour as a TIFF that tifffile reads"
                 )
             if as_seen:
-                image.draft(None, (2 * side, 2 * side))  # a large JPEG decodes at a fraction
-            decoded = decode_image(image, side, as_seen, pixel_range)
+                image.draft(None, (2 * how.side,) * 2)  # a large JPEG decodes at a fraction
+            decoded = decode_image(image, how)
             if cut:
                 peak = 257 * int(np.asarray(image.convert("RGB")).max())
                 decoded = replace(decoded, depth=Depth("16-bit", 0, peak, 65535))
@@ -157,11 +177,7 @@ def decode_content(content: bytes, side: int, as_seen: bool, pixel_range: PixelR
 
 
 def decode_files(
-    paths: Sequence[str | os.PathLike[str]],
-    side: int,
-    as_seen: bool,
-    base: Path = Path(),
-    pixel_range: PixelRange = None,
+    paths: Sequence[str | os.PathLike[str]], how: Decoding, base: Path = Path()
 ) -> Iterator[Decoded]:
     """Decode files on all cores, in order, holding only a few at a time.
 
@@ -169,10 +185,10 @@ def decode_files(
     get their second try between chunks, when no other thread is decoding.
     """
     workers = min(usable_cores(), 16)
-    chunk = max(min(_CHUNK_BYTES // (3 * side * side), 256), workers)
+    chunk = max(min(_CHUNK_BYTES // (3 * how.side**2), 256), workers)
 
     def decode_all(files: list[Path]) -> list[Decoded]:
-        return [_decode(file, side, as_seen, pixel_range) for file in files]
+        return [_decode(file, how) for file in files]
 
     with ThreadPoolExecutor(workers) as pool:
         for start in range(0, len(paths), chunk):
@@ -184,7 +200,7 @@ def decode_files(
             for file, result in zip(files, results, strict=True):
                 if "truncated" in result.fault.lower():
                     with _pillow_set(tolerant=True):
-                        result = replace(_decode(file, side, as_seen, pixel_range), truncated=True)
+                        result = replace(_decode(file, how), truncated=True)
                 yield result
 
 
@@ -197,23 +213,21 @@ class FilePixels:
 
     base: Path
     paths: list[str]
-    side: int
-    as_seen: bool
-    digests: Sequence[bytes] | None = None
-    pixel_range: PixelRange = None
+    how: Decoding
+    digests: Sequence[bytes]
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return len(self.paths), self.side, self.side, 3
+        return len(self.paths), self.how.side, self.how.side, 3
 
     def __getitem__(self, indices: Any) -> NDArray[np.uint8]:
         paths = [self.paths[index] for index in indices]
         images = []
-        decoded = decode_files(paths, self.side, self.as_seen, self.base, self.pixel_range)
+        decoded = decode_files(paths, self.how, self.base)
         for index, path, image in zip(indices, paths, decoded, strict=True):
             if image.pixels is None:
                 raise OSError(f"{self.base / path} can no longer be read: {image.fault}")
-            if self.digests is not None and image.digest != self.digests[index]:
+            if image.digest != self.digests[index]:
                 raise UserError(
                     f"{self.base / path} has changed since the run began; put it back to resume, "
                     "or choose another --output_dir"

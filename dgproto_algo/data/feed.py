@@ -1,5 +1,6 @@
 """Batches on the training device. A step's samples and augmentation follow from seed and step."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor
 from dgproto_algo.batch import Batch
 from dgproto_algo.data import augment
 from dgproto_algo.data.dataset import DomainData, Indices
+from dgproto_algo.data.decode import croppable
 from dgproto_algo.data.sampling import Pool
 from dgproto_algo.data.splits import Splits, training_images
 
@@ -66,10 +68,9 @@ class Images:
         sent = self.upload(request)
         return sent if self._resident is None else self._resident[sent]
 
-    def prepared(self, raw: Tensor, packed: Tensor | None = None) -> Tensor:
-        """Return the network's input for uint8 images, augmented if parameters are given."""
-        x = raw.permute(0, 3, 1, 2) if packed is None else augment.augment(raw, packed)
-        return normalise(x, self._mean, self._std)
+    def prepared(self, raw: Tensor) -> Tensor:
+        """Return the network's input for what :meth:`receive` gave."""
+        return normalise(raw.permute(0, 3, 1, 2), self._mean, self._std)
 
     def __getitem__(self, indices: Indices) -> Tensor:
         return self.prepared(self.receive(self.request(indices)))
@@ -80,23 +81,53 @@ class FrozenOutputs(Images):
 
     dtype = torch.float32
 
-    def prepared(self, raw: Tensor, packed: Tensor | None = None) -> Tensor:
+    def prepared(self, raw: Tensor) -> Tensor:
         return raw.permute(0, 3, 1, 2)
+
+
+class Crops(Images):
+    """The images as training cuts them: from their own pixels, so that they are resampled once."""
+
+    def __init__(self, images: Images, revision: int) -> None:
+        data = images.data
+        assert data.original_sizes is not None and data.decoded_anew is not None
+        self.side, self.revision, self._sizes = data.input_shape[-1], revision, data.original_sizes
+        if revision > 1:
+            self._sizes = croppable(self._sizes)
+            side = augment.source_side(self.side, self._sizes)
+            data = dataclasses.replace(data, pixels=data.decoded_anew(side=side, for_crops=True))
+        super().__init__(data, images.mean, images.std, images.device)
+
+    def draw(self, random: np.random.Generator, indices: Indices) -> Tensor:
+        sizes = self._sizes[indices]
+        kept = np.minimum(sizes, self.data.input_shape[-1])
+        return self.on_host(augment.pack(augment.draw(random, sizes), kept))
+
+    def augmented(self, raw: Tensor, drawn: Tensor) -> Tensor:
+        x = augment.augment(raw, drawn, self.side, self.revision)
+        return normalise(x, self._mean, self._std)
 
 
 class Feed:
     """Samples ``batch_size`` images from each source domain, with replacement.
 
     Attributes:
+        images: as evaluation sees them.
         revision: counts the calls of :meth:`train_on`, each of which outdates gathered batches.
     """
 
     def __init__(
-        self, images: Images, splits: Splits, hparams: Mapping[str, Any], seed: int
+        self,
+        images: Images,
+        splits: Splits,
+        hparams: Mapping[str, Any],
+        seed: int,
+        crop: int | None = None,
     ) -> None:
+        """``crop`` is the revision of the augmentation, or None to do without."""
         self.images, self.seed = images, seed
+        self.crops = None if crop is None else Crops(images, crop)
         self.batch_size: int = hparams["batch_size"]
-        self.augmented = hparams["data_augmentation"] and images.data.from_files
         self.target_pools = [splits.parts[key] for key in splits.of_held_out("uda")]
         self.labels = splits.labels
         self.pools = [
@@ -107,6 +138,11 @@ class Feed:
         trained = training_images(splits)
         self._numbers = np.full(len(self.labels), -1)
         self._numbers[trained] = np.arange(len(trained))
+
+    @property
+    def source(self) -> Images:
+        """What training batches are made of."""
+        return self.crops or self.images
 
     def train_on(self, labels: Indices, dropped: Indices) -> None:
         """From now on give images these labels, and never draw the ``dropped`` ones."""
@@ -120,26 +156,25 @@ class Feed:
 
     def gather(self, step: int) -> list[Tensor]:
         """Do the host's share of a step: its labels, images, any augmentation, and indices."""
-        random, images = np.random.default_rng([self.seed, step]), self.images
+        random, images = np.random.default_rng([self.seed, step]), self.source
         indices = self.sample(random)
         gathered = [images.on_host(self.labels[indices]), images.request(indices)]
-        if self.augmented:
-            assert images.data.original_sizes is not None
-            draws = augment.draw(random, images.data.original_sizes[indices])
-            gathered.append(images.on_host(augment.pack(draws)))
+        if self.crops:
+            gathered.append(self.crops.draw(random, indices))
         return [*gathered, images.on_host(self._numbers[indices])]
 
     def send(self, gathered: list[Tensor]) -> list[Tensor]:
         labels, request, *rest = gathered
-        upload = self.images.upload
-        return [upload(labels), self.images.receive(request), *map(upload, rest)]
+        upload = self.source.upload
+        return [upload(labels), self.source.receive(request), *map(upload, rest)]
 
     def fetch(self, step: int) -> list[Tensor]:
         return self.send(self.gather(step))
 
     def assemble(self, inputs: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
         """Do the device's share: return an ``(images, labels)`` pair for each source domain."""
-        x, y = self.images.prepared(*inputs[1:-1]), inputs[0]
+        y, raw = inputs[:2]
+        x = self.crops.augmented(raw, inputs[2]) if self.crops else self.images.prepared(raw)
         return list(zip(x.split(self.batch_size), y.split(self.batch_size), strict=True))
 
     def batch(self, inputs: list[Tensor], step: int | None) -> Batch:

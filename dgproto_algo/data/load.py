@@ -13,6 +13,7 @@ from dgproto_algo.catalog import DATASETS, differences_from_official
 from dgproto_algo.caveats import caveat, incomplete, skipped
 from dgproto_algo.data.cache import Survey, cached_pixels, uncached_pixels
 from dgproto_algo.data.dataset import DomainData, Pixels
+from dgproto_algo.data.decode import Decoding, FilePixels
 from dgproto_algo.data.depth import Depth, PixelRange, check_ranges
 from dgproto_algo.data.sources.layout import read_layout
 from dgproto_algo.data.table import ImageTable
@@ -71,7 +72,7 @@ def load_dataset(
     ``quiet`` is for a caller that itself reports ``skipped``, ``differences`` and copies.
     ``objects`` is data that the program holds, which takes the place of any files.
     """
-    info, as_seen = dataset_info(dataset), reads_as_seen(dataset)
+    info, how = dataset_info(dataset), Decoding(image_size, reads_as_seen(dataset), pixel_range)
     if info.load and info.generated:
         return info.load(data_dir, trial_seed)
     objects, in_memory = info.load(data_dir) if info.load else objects, False
@@ -81,18 +82,30 @@ def load_dataset(
         from dgproto_algo.data.sources.objects import has_paths, read_objects, table_of_paths
 
         if in_memory := not has_paths(objects, flags):
-            table, pixels, survey = read_objects(objects, dataset, flags, image_size, pixel_range)
+            table, pixels, survey = read_objects(objects, dataset, flags, how)
         else:
             table = table_of_paths(objects, dataset, data_dir, flags)
-    if not in_memory and cache is None:
-        pixels, survey = uncached_pixels(table, image_size, as_seen, pixel_range)
-    elif not in_memory and cache is not None:
-        pixels, survey = cached_pixels(table, image_size, as_seen, cache, pixel_range)
+    if not in_memory:
+        pixels, survey = _file_pixels(table, how, cache)
+
+    def decoded_anew(**changes: Any) -> Pixels:
+        other = dataclasses.replace(how, **changes)
+        if isinstance(pixels, FilePixels):
+            return dataclasses.replace(pixels, how=other)
+        if in_memory:
+            _, found, again = read_objects(objects, dataset, flags, other)
+        else:
+            found, again = _file_pixels(table, other, cache)
+        if again.digests != survey.digests:
+            raise UserError("the images changed while the run was starting")
+        return found
+
     _report_files(table, survey, skip_unreadable, quiet)
     if pixel_range and not survey.deep:
         warn("pixel_range has no effect: it is for your own images of over 8 bits")
     pixel_range = pixel_range or check_ranges((p, Depth(*d)) for p, d in survey.deep.items())
     data = _assemble(dataset, table, pixels, survey, pixel_range)
+    data = dataclasses.replace(data, decoded_anew=decoded_anew)
     if in_memory:
         data = dataclasses.replace(data, paths=None)
     if info.small:
@@ -111,6 +124,10 @@ def load_dataset(
         if data.differences:
             caveat(incomplete(dataset, data.differences))
     return data
+
+
+def _file_pixels(table: ImageTable, how: Decoding, cache: Path | None) -> tuple[Pixels, Survey]:
+    return uncached_pixels(table, how) if cache is None else cached_pixels(table, how, cache)
 
 
 def list_faults(faults: Mapping[str, str]) -> str:

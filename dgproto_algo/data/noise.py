@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from dgproto_algo.data.dataset import DomainData, Indices, Pixels
@@ -36,7 +37,11 @@ class Corruption:
     data: DomainData
     hparams: Mapping[str, Any]
     trial_seed: int
-    thumbnails: Pixels | None = None
+
+    @cached_property
+    def thumbnails(self) -> Pixels:
+        anew = self.data.decoded_anew
+        return anew(side=THUMBNAIL) if anew else self.data.pixels
 
     def labels(self, env: int, indices: Indices, seed: int) -> Indices:
         """Return the noisy labels of some images of one domain."""
@@ -45,10 +50,7 @@ class Corruption:
         if not rate or not len(indices):
             return labels
         if hp["noise_type"] == "instance":
-            assert self.thumbnails is not None
-            projections = seed_hash(
-                self.trial_seed, "instance"
-            )  # the same in all domains and parts
+            projections = seed_hash(self.trial_seed, "instance")  # one for all domains and parts
             scores = instance_scores(self.thumbnails[indices], labels, classes, projections) / 255
         try:
             protocol = classes, hp["noise_type"], rate

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dgproto_algo.caveats import NO_NOISY_SOURCE, Caveat, caveat, noise_far_from
-from dgproto_algo.data.dataset import DomainData, Indices, Pixels
+from dgproto_algo.data.dataset import DomainData, Indices
 from dgproto_algo.data.given import given_parts
 from dgproto_algo.data.noise import Corruption, Rate, check_rate_names, mean_rate
 from dgproto_algo.errors import UserError
@@ -75,14 +75,13 @@ def make_splits(
     hparams: Mapping[str, Any],
     holdout_fraction: float = 0.2,
     uda_fraction: float = 0,
-    thumbnails: Pixels | None = None,
 ) -> Splits:
     parts, labels = {}, data.labels.copy()
     as_source = data.labels.copy() if hparams["noisy_val"] or data.true_labels is not None else None
     noisy_parts = ("in", "val") if hparams["noisy_val"] else ("in",)
     check_matrix_fits(hparams.get("noise_matrix"), len(data.classes))
     check_rate_names(hparams["noise_rate"], data.domains)
-    corrupted = Corruption(data, hparams, trial_seed, thumbnails).labels
+    corrupted = Corruption(data, hparams, trial_seed).labels
 
     def usual_parts(env: int, held: bool) -> dict[str, Indices]:
         fractions = holdout_fraction, uda_fraction

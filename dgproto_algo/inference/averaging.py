@@ -49,7 +49,8 @@ def average_weights(
     run = Run.reopen(members[0], stored[0], data_dir, cache_dir)
     first = load_model(members[0].path, selection)
     model = first.algorithm.to(device).to(memory_format=torch.channels_last).train()
-    feed = Feed(Images(run.data, first.mean, first.std, device), run.splits, run.hparams, 0)
+    images = Images(run.data, first.mean, first.std, device)
+    feed = Feed(images, run.splits, run.hparams, 0, run.crop)
     splits, val = run.splits, run.splits.of_sources("val")
 
     def weights_of(member: int) -> Weights:

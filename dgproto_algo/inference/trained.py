@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from dgproto_algo.algorithm import Algorithm
-from dgproto_algo.data.decode import decode_files, to_square
+from dgproto_algo.data.decode import Decoding, decode_files, decode_image
 from dgproto_algo.data.depth import PixelRange
 from dgproto_algo.data.feed import normalise
 from dgproto_algo.errors import UserError, warn
@@ -44,7 +44,7 @@ class TrainedModel(nn.Module):
         self.algorithm, self.classes, self.selection = algorithm, list(classes), selection
         self.input_shape, self.batch_dependent = algorithm.input_shape, algorithm.batch_dependent
         self.mean, self.std = map(tuple, normalisation)
-        self.as_seen, self.pixel_range = as_seen, pixel_range
+        self.decoding = Decoding(self.input_shape[-1], as_seen, pixel_range)
         self.precision: str = algorithm.hparams["precision"]
         self.eval()
 
@@ -54,7 +54,7 @@ class TrainedModel(nn.Module):
     def preprocess(self, image: Source) -> Tensor:
         """Turn a file or a PIL image into ``[C, S, S]``, as the run did for evaluation."""
         if isinstance(image, Image.Image):
-            pixels = to_square(image, self.input_shape[-1], self.as_seen, self.pixel_range)
+            pixels = np.asarray(decode_image(image, self.decoding).pixels)
             return self.from_pixels(pixels[None])[0]
         ((pixels, fault),) = self.decode([image])
         if fault:
@@ -97,10 +97,7 @@ class TrainedModel(nn.Module):
 
     def decode(self, paths: Sequence[Any]) -> Iterator[tuple[Any, str]]:
         """Yield each file's RGB bytes, or None and its fault."""
-        images = decode_files(
-            paths, self.input_shape[-1], self.as_seen, pixel_range=self.pixel_range
-        )
-        for path, image in zip(paths, images, strict=True):
+        for path, image in zip(paths, decode_files(paths, self.decoding), strict=True):
             if image.truncated:
                 warn(f"reading what there is of the truncated file {path}")
             yield image.pixels, image.fault

@@ -184,8 +184,10 @@ def setting_of(run: Record, domains: tuple[str, ...], steps: int) -> tuple[Setti
     revisions = {
         part: revision_text(numbers)
         for part, numbers in revisions_of(run).items()
-        if numbers != [1]
+        if numbers != [2 if part == "crop" else 1]
     }
+    if "crop" in revisions:  # which all algorithms share
+        recipe["crop revision"] = revisions.pop("crop")
     setting = Setting(
         dataset,
         domains,

@@ -26,10 +26,18 @@ def revisions_of(record: Mapping[str, Any]) -> Revisions:
     hparams = record.get("hparams", {})
     used = {"algorithm": True, "noise": asks_for_noise(hparams)}
     used["judge"] = hparams.get("clean_labels", False)
+    used["crop"] = "fingerprint" in record and _augments(record)
     recorded = record.get("revisions", {})
     return {part: [1] for part in used if used[part]} | {
         part: sorted(map(int, numbers)) for part, numbers in recorded.items()
     }
+
+
+def _augments(record: Mapping[str, Any]) -> bool:
+    dataset = record["args"]["dataset"]
+    generated = dataset in DATASETS and DATASETS[dataset].generated
+    small = record.get("declared", {}).get("defaults", {}).get("image_size") == 28
+    return record["hparams"].get("data_augmentation") and not (generated or small)
 
 
 def merged_revisions(several: Iterable[Revisions]) -> Revisions:

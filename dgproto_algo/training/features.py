@@ -29,7 +29,7 @@ def use_cached_features(run: Run, algorithm: Trainable, feed: Feed) -> None:
     """Switch the feed and the backbone over to cached features, if that changes no result."""
     if not backbone_of(algorithm).frozen_stages or run.config.no_cache:
         return
-    if feed.augmented:
+    if feed.crops:
         print("Features are not cached, since data_augmentation changes the images at every step")
         return
     if algorithm.needs_images:

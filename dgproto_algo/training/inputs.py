@@ -5,10 +5,8 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-from dgproto_algo import registry
 from dgproto_algo.data.dataset import DomainData
 from dgproto_algo.data.load import load_dataset
-from dgproto_algo.data.noise import THUMBNAIL
 from dgproto_algo.errors import UserError
 from dgproto_algo.hparams import Hparams
 from dgproto_algo.machine import cache_home
@@ -30,18 +28,6 @@ def load_data(
         pixel_range=hparams.get("pixel_range"),
         objects=objects,
     )
-
-
-def thumbnails(config: RunConfig, hparams: Hparams, data: DomainData, objects: Any) -> Any:
-    """Return the images as instance noise sees them, if the run has it."""
-    if hparams["noise_type"] != "instance":
-        return None
-    if registry.dataset_info(str(config.dataset)).generated:
-        return data.pixels
-    small = load_data(config, hparams | {"image_size": THUMBNAIL}, objects, quiet=True)
-    if small.paths != data.paths:
-        raise UserError("the images changed while the run was starting")
-    return small.pixels
 
 
 def file_digest(path: str | None) -> str | None:

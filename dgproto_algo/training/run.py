@@ -15,6 +15,7 @@ from dgproto_algo import registry
 from dgproto_algo.algorithm import algorithm_class, as_trainable
 from dgproto_algo.backbones import Backbone
 from dgproto_algo.caveats import caveat
+from dgproto_algo.data import augment
 from dgproto_algo.data.dataset import DomainData
 from dgproto_algo.data.feed import Feed, Images
 from dgproto_algo.data.load import reads_as_seen
@@ -34,10 +35,10 @@ from dgproto_algo.moved import forwarding
 from dgproto_algo.plugins import code_digests
 from dgproto_algo.runs.config import IDENTITY, RunConfig, held_out_indices
 from dgproto_algo.runs.declared import declared_now
-from dgproto_algo.runs.files import Record, RunFolder
+from dgproto_algo.runs.files import Record, RunFolder, read_json
 from dgproto_algo.runs.provenance import Revisions, needing_plugins, revision_text, revisions_of
 from dgproto_algo.runs.summary import Settings
-from dgproto_algo.training.inputs import file_digest, load_data, thumbnails
+from dgproto_algo.training.inputs import file_digest, load_data
 from dgproto_algo.training.precision import set_precision
 from noise_protocols.registry import REGISTERED
 
@@ -74,8 +75,7 @@ class Run:
         held_out = held_out_indices(config.test_envs, data.domains)
         fractions = config.holdout_fraction, config.uda_holdout_fraction
         if splits is None:
-            small = thumbnails(config, hparams, data, objects)
-            splits = make_splits(data, held_out, config.trial_seed, hparams, *fractions, small)
+            splits = make_splits(data, held_out, config.trial_seed, hparams, *fractions)
         check_splits(splits, data)
         check_noise_rate(splits, data, hparams["noise_rate"])
         _check_domains(config.algorithm, splits, data)
@@ -124,11 +124,22 @@ class Run:
         name = self.config.algorithm
         return algorithm_class(name) if registry.has_algorithm(name) else None
 
+    @functools.cached_property
+    def crop(self) -> int | None:
+        """The revision of the augmentation, if there is any. A run keeps the one it began with."""
+        if not (self.hparams["data_augmentation"] and self.data.from_files):
+            return None
+        if self.folder.settings.exists():
+            return revisions_of(read_json(self.folder.settings)).get("crop", [1])[0]
+        return augment.REVISION
+
     def revisions(self) -> Revisions:
         """Return the revisions of the installed code that this run uses."""
         found = {"algorithm": [getattr(self._algorithm_class(), "revision", 1)]}
         if self.hparams["noise_rate"]:
             found["noise"] = [REGISTERED[self.hparams["noise_type"]].revision]
+        if self.crop:
+            found["crop"] = [self.crop]
         for callback in self.callback_classes():
             found |= callback.revisions()
         return found
@@ -241,7 +252,7 @@ class Run:
         algorithm.to(device).train()
         backbone = backbone_of(algorithm)
         images = Images(self.data, backbone.mean, backbone.std, device)
-        return algorithm, Feed(images, self.splits, self.hparams, self.config.seed)
+        return algorithm, Feed(images, self.splits, self.hparams, self.config.seed, self.crop)
 
 
 def _check_domains(name: str, splits: Splits, data: DomainData) -> None:

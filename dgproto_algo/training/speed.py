@@ -57,7 +57,7 @@ def compile_step(algorithm: Trainable, feed: Feed) -> None:
 
 def data_path(config: RunConfig, feed: Feed) -> Fetch:
     """Return the function that puts a step's inputs on the device."""
-    images, prefetch = feed.images, config.prefetch
+    images, prefetch = feed.source, config.prefetch
     if config.data_on_device:
         on_gpu = images.device.type == "cuda"
         room = torch.cuda.mem_get_info()[0] if on_gpu else memory_bytes()

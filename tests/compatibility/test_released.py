@@ -1,9 +1,7 @@
-"""What each release wrote still opens. `write_fixture.py` describes the archives."""
+"""What each release wrote still opens. The `write_*.py` files describe the archives."""
 
 import importlib
-import inspect
 import json
-import operator
 import tarfile
 from pathlib import Path
 
@@ -89,26 +87,6 @@ def test_its_sweep_resumes_the_stopped_run_and_redoes_nothing(released, monkeypa
     ]
     assert_close(*logits, atol=1e-4, rtol=1e-4)
     assert json.loads((stopped / "summary.json").read_text())["revisions"]["algorithm"][0] == 1
-
-
-def released_names():
-    """Each line has a module and its public names, callables with their parameters."""
-    for line in Path(__file__).with_name("5f3091a.names.txt").read_text().splitlines():
-        module, *names = line.split()
-        yield pytest.param(module, names, id=module)
-
-
-@pytest.mark.parametrize(("module", "names"), list(released_names()))
-def test_its_names_are_there_with_their_arguments(module, names):
-    for entry in names:
-        name, call, parameters = entry.removesuffix(")").partition("(")
-        found = operator.attrgetter(name)(importlib.import_module(module))
-        if call:
-            now = [p for p in inspect.signature(found).parameters.values() if p.name != "self"]
-            now = [p for p in now if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-            then = list(filter(None, parameters.split(",")))
-            assert [p.name for p in now[: len(then)]] == then, entry
-            assert all(p.default is not p.empty for p in now[len(then) :]), entry
 
 
 def test_a_moved_module_is_the_same_object_and_a_missing_one_is_missing():

@@ -5,11 +5,15 @@ import pytest
 import torch
 import torchvision.transforms.functional as TF
 from PIL import Image
+from scipy.ndimage import laplace
 from scipy.stats import ks_2samp, kstest
 from torch.testing import assert_close
 from torchvision.transforms import RandomResizedCrop
 
 from dgproto_algo.data import augment
+from dgproto_algo.data.decode import croppable
+from dgproto_algo.data.feed import Crops, Images
+from dgproto_algo.data.load import load_dataset
 
 ADJUST = [TF.adjust_brightness, TF.adjust_contrast, TF.adjust_saturation, TF.adjust_hue]
 
@@ -19,7 +23,8 @@ def draws(n, size=(32, 32)):
 
 
 def apply(images, drawn):
-    return augment.augment(images, torch.from_numpy(augment.pack(drawn)))
+    packed = augment.pack(drawn, np.tile(images.shape[1], (len(images), 2)))
+    return augment.augment(images, torch.from_numpy(packed), images.shape[1])
 
 
 def test_colours_match_torchvision_in_every_order():
@@ -37,18 +42,75 @@ def test_colours_match_torchvision_in_every_order():
         assert_close(result, x * 255, atol=0.1, rtol=0)
 
 
-@pytest.mark.parametrize("size", [(64, 64), (90, 70), (60, 200)])
-def test_a_crop_of_the_cache_is_that_crop_of_the_original(size):
-    xs, ys = np.meshgrid(np.linspace(0, 255, size[0]), np.linspace(0, 255, size[1]))
-    original = Image.fromarray(np.stack([xs, ys, (xs + ys) / 2], axis=2).round().astype(np.uint8))
-    cached = torch.tensor(np.array(original.resize((64, 64), Image.Resampling.BILINEAR)))
-    plain = {"factors": np.tile([1.0, 1, 1, 0], (20, 1)), "grey": np.zeros(20, bool)}
-    drawn = dataclasses.replace(draws(20, size), **plain)
-    for i, result in enumerate(apply(cached.expand(20, -1, -1, -1), drawn)):
-        left, top, width, height = (drawn.boxes[i] * np.tile(size, 2)).round().astype(int)
-        expected = TF.resized_crop(original, top, left, height, width, [64, 64])
-        expected = TF.pil_to_tensor(TF.hflip(expected) if drawn.flip[i] else expected)
-        assert_close(result, expected.float(), atol=2, rtol=0)
+@pytest.fixture
+def both_crops(monkeypatch):
+    """Return a function that cuts the same boxes, without jitter, as we and as torchvision do."""
+    last, draw = [], augment.draw
+
+    def draw_boxes_only(random, sizes):
+        plain = np.tile([1.0, 1, 1, 0], (len(sizes), 1)), np.zeros(len(sizes), bool)
+        last[:] = [dataclasses.replace(draw(random, sizes), factors=plain[0], grey=plain[1])]
+        return last[0]
+
+    def cut(dataset, data_dir, side, indices, revision=augment.REVISION):
+        data = load_dataset(dataset, str(data_dir), side, 0, None)
+        crops = Crops(Images(data, [0.0], [1 / 255], torch.device("cpu")), revision)
+        drawn = crops.draw(np.random.default_rng(0), indices)
+        ours, theirs = crops.augmented(crops.request(indices), drawn), []
+        for index, box, flip in zip(indices, last[0].boxes, last[0].flip, strict=True):
+            image = Image.open(data_dir / data.paths[index]).convert("RGB")
+            size = croppable(np.array(image.size)) if revision > 1 else image.size
+            left, top, width, height = (box * np.tile(size, 2)).round().astype(int)
+            left, top = (left, top) + (np.array(image.size) - size) // 2
+            image = TF.resized_crop(image, top, left, height, width, [side, side])
+            theirs.append(TF.pil_to_tensor(TF.hflip(image) if flip else image))
+        return ours, torch.stack(theirs).float()
+
+    monkeypatch.setattr(augment, "draw", draw_boxes_only)
+    return cut
+
+
+def write_textures(root, sizes):
+    """Write images whose amplitudes fall as one over the frequency, as those of photographs do."""
+    random = np.random.default_rng(0)
+    for index, (width, height) in enumerate(sizes):
+        frequency = np.hypot(*np.meshgrid(np.fft.fftfreq(width), np.fft.fftfreq(height))) + 0.01
+        x = np.fft.ifft2(np.fft.fft2(random.normal(size=(3, height, width))) / frequency).real
+        pixels = (128 + 50 * x / x.std()).clip(0, 255).astype(np.uint8).transpose(1, 2, 0)
+        (folder := root / ("cat", "dog")[index % 2]).mkdir(exist_ok=True)
+        Image.fromarray(pixels).save(folder / f"{index}.png")
+
+
+def sharpness(images):
+    """Return the energy of the Laplacian."""
+    return np.mean([laplace(image.mean(axis=0)) ** 2 for image in images.numpy()])
+
+
+def test_a_crop_of_an_image_that_is_kept_whole_is_torchvisions(both_crops, tmp_path):
+    write_textures(tmp_path, [(64, 64), (80, 70), (25, 80), (9, 7), (1, 1), (67, 33)])
+    ours, theirs = both_crops("Folders", tmp_path, 64, np.arange(60) % 6)
+    assert_close(ours, theirs, atol=1.1, rtol=0)  # Pillow rounds after each axis
+
+
+@pytest.mark.parametrize("size", [(130, 130), (150, 110), (500, 375), (60, 200)])
+def test_a_crop_of_a_larger_image_is_as_sharp_as_torchvisions(both_crops, tmp_path, size):
+    write_textures(tmp_path, [size] * 4)
+    ours, theirs = both_crops("Folders", tmp_path, 64, np.arange(40) % 4)
+    assert sharpness(ours) == pytest.approx(sharpness(theirs), rel=0.1)
+    assert (ours - theirs).abs().mean() < 2
+
+
+@pytest.mark.parametrize("side", [224, 128])
+def test_crops_of_pacs_are_as_sharp_as_domainbeds(both_crops, pacs_sample, side):
+    for start in range(0, 700, 175):
+        ours, theirs = both_crops("PACS", pacs_sample, side, np.arange(start, start + 175, 7))
+        assert sharpness(ours) == pytest.approx(sharpness(theirs), rel=0.1)
+
+
+def test_the_first_revisions_crops_are_softer(both_crops, tmp_path):
+    write_textures(tmp_path, [(67, 67)] * 4)
+    ours, theirs = both_crops("Folders", tmp_path, 64, np.arange(40) % 4, revision=1)
+    assert sharpness(ours) < 0.7 * sharpness(theirs)
 
 
 @pytest.mark.parametrize("size", [(227, 227), (500, 333), (30, 900), (900, 30)])
@@ -56,7 +118,9 @@ def test_boxes_have_torchvisions_distribution(size):
     torch.manual_seed(0)
     image = Image.new("L", size)
     theirs = [RandomResizedCrop.get_params(image, (0.7, 1), (3 / 4, 4 / 3)) for _ in range(1500)]
-    ours = (draws(1500, size).boxes * np.tile(size, 2)).round()[:, [1, 0, 3, 2]]
+    part = croppable(np.array(size))
+    boxes = (draws(1500, part).boxes * np.tile(part, 2)).round()
+    ours = (boxes + np.r_[(size - part) // 2, 0, 0])[:, [1, 0, 3, 2]]
     for column in range(4):
         assert ks_2samp(ours[:, column], np.array(theirs)[:, column], method="asymp").pvalue > 1e-3
 

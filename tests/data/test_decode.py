@@ -11,7 +11,7 @@ from PIL import Image, ImageOps, features
 from dgproto_algo import UserError, load_model
 from dgproto_algo.backbones import build_backbone
 from dgproto_algo.cli.main import main
-from dgproto_algo.data.decode import decode_files
+from dgproto_algo.data.decode import Decoding, decode_files
 from dgproto_algo.data.load import load_dataset
 from dgproto_algo.hparams import resolve
 from tests.support import python, train, train_flags
@@ -21,7 +21,7 @@ RAMP = np.tile(np.arange(0, 256, 16, dtype=np.uint8), (16, 1))
 
 def seen(image, path, as_seen=True, **options):
     image.save(path, **options)
-    (decoded,) = decode_files([path], 16, as_seen)
+    (decoded,) = decode_files([path], Decoding(16, as_seen))
     return decoded.pixels.astype(int)
 
 
@@ -68,7 +68,7 @@ def test_orientation_tags_are_applied(tmp_path, suffix, tag):
     (exif := Image.Exif())[0x0112] = tag
     pixels = seen(upright.transpose(Image.Transpose[undo]), tmp_path / f"a{suffix}", exif=exif)
     assert np.abs(pixels[..., 0] - RAMP).max() < 8
-    assert next(decode_files([tmp_path / f"a{suffix}"], 16, True)).size == (96, 64)
+    assert next(decode_files([tmp_path / f"a{suffix}"], Decoding(16, True))).size == (96, 64)
 
 
 @pytest.mark.parametrize(("mode", "suffix"), [("CMYK", ".jpeg"), ("L", ".jfif"), ("RGB", ".avif")])
@@ -98,7 +98,7 @@ DEEP = COLOUR.astype(np.uint16) * 257
 )
 def test_tiff_layouts(tmp_path, array, options, expected):
     tifffile.imwrite(tmp_path / "a.tif", array, **options)
-    (decoded,) = decode_files([tmp_path / "a.tif"], 16, True)
+    (decoded,) = decode_files([tmp_path / "a.tif"], Decoding(16, True))
     assert not decoded.fault and (decoded.pixels == expected).all()
 
 
@@ -110,7 +110,7 @@ def test_a_deep_tiff_in_a_codec_that_only_pillow_has(tmp_path):
 def test_bands_that_are_no_colours_are_refused(tmp_path):
     bands = np.zeros((16, 16, 5), np.uint16)
     tifffile.imwrite(tmp_path / "a.tif", bands, photometric="minisblack", planarconfig="contig")
-    assert "5 bands" in next(decode_files([tmp_path / "a.tif"], 16, True)).fault
+    assert "5 bands" in next(decode_files([tmp_path / "a.tif"], Decoding(16, True))).fault
 
 
 def test_faulty_or_large_metadata_loses_no_pixels(tmp_path):
@@ -164,7 +164,7 @@ def test_the_reference_files(shared, tmp_path, capsys):
         root = tmp_path / name
         capsys.readouterr()
         if case["kind"] == "image":
-            odd, twin = decode_files([root / case["file"], root / case["twin"]], 48, True)
+            odd, twin = decode_files([root / case["file"], root / case["twin"]], Decoding(48, True))
             assert not odd.fault, name
             if np.abs(odd.pixels.astype(int) - twin.pixels).mean() > case["tolerance"]:
                 (root / case["file"]).rename(tmp_path / "clean/field/cat" / case["file"])

@@ -140,7 +140,8 @@ def with_human_labels(folders):
 def test_tests_use_true_labels_and_training_never_does(folders, tmp_path, monkeypatch, capsys):
     frame = with_human_labels(folders)
     options = {"manifest": written(folders, frame), "label_column": "worst", "steps": 20}
-    summary = train(tmp_path / "true", TINY | {"clean_labels": True}, **options)
+    hparams = TINY | {"clean_labels": True, "data_augmentation": False}  # colour is the class
+    summary = train(tmp_path / "true", hparams, **options)
     assert main(["suspects", str(tmp_path / "true"), "--max_images", "1"]) == 0
     assert "Against true_label: precision" in capsys.readouterr().out
     trained = frame.set_index("path").loc[
@@ -150,9 +151,7 @@ def test_tests_use_true_labels_and_training_never_does(folders, tmp_path, monkey
     assert not summary["changed_labels"] and "recall" in summary["cleaning"]
 
     monkeypatch.setattr(cache, "_build", None)  # other labels decode nothing again
-    blind = train(
-        tmp_path / "blind", TINY | {"clean_labels": True}, true_label_column="none", **options
-    )
+    blind = train(tmp_path / "blind", hparams, true_label_column="none", **options)
     files = [tmp_path / name / "selected.safetensors" for name in ("true", "blind")]
     assert files[0].read_bytes() == files[1].read_bytes()
     ours, theirs = (each["selections"]["iid"] for each in (summary, blind))

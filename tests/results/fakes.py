@@ -19,6 +19,7 @@ def write_run(folder, config, hparams, ood=0.5, val=0.5, **summary):
         if hparams.get(name):
             selections[name] = figures | {"ood_acc": ood + 0.1, "steps": [0, last]}
     settings = {"format": 1, "args": config.as_args(), "hparams": hparams, "fingerprint": "f0"}
+    settings["revisions"] = {"crop": [2]} if DATASETS[config.dataset].folder else {}
     record = {f"env{e}_{part}_acc": ood for e in range(len(domains)) for part in ("in", "out")}
     folder.mkdir(parents=True)
     summary = settings | {"domains": domains, "selections": selections} | summary

@@ -48,7 +48,7 @@ def test_the_objective_reads_no_value_and_has_fixed_shapes(name, hparams, monkey
 
 def test_nor_does_the_augmentation():
     images = torch.empty(4, 16, 16, 3, dtype=torch.uint8, device="meta")
-    assert augment.augment(images, torch.empty(4, augment.PACKED_WIDTH, device="meta")).is_meta
+    assert augment.augment(images, torch.empty(4, augment.PACKED_WIDTH, device="meta"), 16).is_meta
 
 
 @pytest.mark.slow

@@ -14,8 +14,7 @@ from PIL import Image
 
 from dgproto_algo.data.cache import Survey, surveyed
 from dgproto_algo.data.dataset import Indices, Pixels
-from dgproto_algo.data.decode import Decoded, decode_content, decode_files, decode_image
-from dgproto_algo.data.depth import PixelRange
+from dgproto_algo.data.decode import Decoded, Decoding, decode_content, decode_files, decode_image
 from dgproto_algo.data.sources.frames import chosen_columns, table_of
 from dgproto_algo.data.table import ImageTable, split_named
 from dgproto_algo.errors import UserError
@@ -54,7 +53,7 @@ def has_paths(source: Any, flags: SourceFlags) -> bool:
 
 
 def read_objects(
-    source: Any, dataset: str, flags: SourceFlags, side: int, pixel_range: PixelRange
+    source: Any, dataset: str, flags: SourceFlags, how: Decoding
 ) -> tuple[ImageTable, Pixels, Survey]:
     """Read every image once, into a temporary file. Classes are matched by name across domains."""
     parts = source if isinstance(source, Mapping) else {None: source}
@@ -64,16 +63,15 @@ def read_objects(
             "names to datasets of (image, label) pairs, none of them empty"
         )
     with tempfile.TemporaryFile() as file:
-        pixels = np.memmap(
-            file, np.uint8, "w+", shape=(sum(map(len, parts.values())), side, side, 3)
-        )
+        shape = sum(map(len, parts.values())), how.side, how.side, 3
+        pixels = np.memmap(file, np.uint8, "w+", shape=shape)
     decoded: list[Decoded] = []
     frames, classes = [], []
     key = "split" if all(split_named(str(name)) is not None for name in parts) else "domain"
 
     def read(name: object, images: Iterable[Any]) -> None:
         for index, image in enumerate(images):
-            found = _decoded(image, side, pixel_range, f"image {index} of {name or 'the dataset'}")
+            found = _decoded(image, how, f"image {index} of {name or 'the dataset'}")
             pixels[len(decoded)] = found.pixels if found.pixels is not None else 0
             # Keep no pixels in memory, only a sign that there were some.
             decoded.append(dataclasses.replace(found, pixels=None if found.fault else pixels[0]))
@@ -86,7 +84,7 @@ def read_objects(
         else:
             labels: list[Any] = []
             read(name, _images_of(part, labels))
-            if _decoded(part[0][0], side, pixel_range, "").digest != decoded[start].digest:
+            if _decoded(part[0][0], how, "").digest != decoded[start].digest:
                 raise UserError(f"{name or 'the dataset'} has a random transform; leave it out")
             frame, names = pd.DataFrame({"label": labels}), _class_names(part) or ()
         frame = frame.assign(path=[str(start + index) for index in range(len(frame))])
@@ -146,16 +144,16 @@ def _class_names(dataset: Any) -> Any:
     return None if getattr(dataset, "target_transform", None) else getattr(dataset, "classes", None)
 
 
-def _decoded(image: Any, side: int, pixel_range: PixelRange, where: str) -> Decoded:
+def _decoded(image: Any, how: Decoding, where: str) -> Decoded:
     if isinstance(image, dict):  # as Hugging Face stores one
         image = image.get("bytes") or image.get("path")
     if isinstance(image, str | os.PathLike):
-        return next(decode_files([image], side, True, pixel_range=pixel_range))
+        return next(decode_files([image], how))
     if isinstance(image, bytes):
-        return decode_content(image, side, True, pixel_range)
+        return decode_content(image, how)
     image = image if isinstance(image, Image.Image) else _from_array(image, where)
     content = ascii((image.size, image.mode, image.getpalette())).encode() + image.tobytes()
-    decoded = decode_image(image, side, True, pixel_range)
+    decoded = decode_image(image, how)
     return dataclasses.replace(decoded, digest=hashlib.sha256(content).digest())
 
 

@@ -1,6 +1,6 @@
 """Write a release's fixture. Run it with that release installed, outside the checkout:
 
-    python write_fixture.py 5f3091a.tar.xz
+    python write_5f3091a.py 5f3091a.tar.xz
 
 The archive holds a grid, its sweep with one job stopped, the sweep's runs file, and under
 `expected/` what the release itself made of them. Frozen backbones keep it small.
