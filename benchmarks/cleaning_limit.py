@@ -13,14 +13,14 @@ from unittest import mock
 import torch
 from tqdm import tqdm
 
-from dgproto_algo.callbacks import cleaner
-from dgproto_algo.cleaning import Verdict
-from dgproto_algo.hparams import Hparams
-from dgproto_algo.results.cells import Cell, paired
-from dgproto_algo.results.tables import Style
-from dgproto_algo.runs.config import RunConfig
+from dgproto_algo.detection import Verdict
+from dgproto_algo.hparams.spec import Hparams
+from dgproto_algo.reporting.cells import Cell, paired
+from dgproto_algo.reporting.tables import Style
+from dgproto_algo.spec.run import RunSpec
+from dgproto_algo.training.callbacks import cleaner
 from dgproto_algo.training.evaluation import Evaluator
-from dgproto_algo.training.runner import train
+from dgproto_algo.workflows.train import train
 from sweeps.grid import load_grid
 from sweeps.plan import make_plan
 
@@ -43,10 +43,10 @@ def accuracies(data_dir: str, trials: int, hparams: Hparams) -> dict[str, Cell]:
     found: dict[int, list[Any]] = defaultdict(list)
     # No folder is kept: a run that saw the true labels must never reach a table.
     with tempfile.TemporaryDirectory() as folder:
-        base = RunConfig(data_dir=data_dir, output_dir=folder, skip_model_save=True)
+        base = RunSpec(data_dir=data_dir, output_dir=folder, skip_model_save=True)
         for job in tqdm(make_plan([block], base, hparams).jobs.values(), unit="run"):
             with contextlib.redirect_stdout(io.StringIO()):
-                found[job.config.trial_seed].append(train(job.config)["selections"]["swad"])
+                found[job.spec.trial_seed].append(train(job.spec)["selections"]["swad"])
     return {
         name: Cell({t: 100 * fmean(run[key] for run in runs) for t, runs in found.items()}, {}, [])
         for name, key in METRICS.items()

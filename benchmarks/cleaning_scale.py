@@ -6,7 +6,7 @@ import time
 
 import torch
 
-from dgproto_algo.cleaning import judge
+from dgproto_algo.detection import judge
 from noise_protocols import corrupt_labels
 
 

@@ -11,8 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from dgproto_algo.catalog import ALGORITHMS, DATASETS
-from dgproto_algo.runs.config import RunConfig
+from dgproto_algo.spec.catalog import ALGORITHMS, DATASETS
+from dgproto_algo.spec.run import RunSpec
 
 CHECKPOINTS = range(0, 5001, 100)
 
@@ -25,7 +25,7 @@ def write_runs(root: Path, count: int) -> None:
         range(count), grid, strict=False
     ):
         ours = seed % 2 == 0
-        config = RunConfig(
+        config = RunSpec(
             algorithm=algorithm,
             dataset=dataset,
             hparams=json.dumps(noise),

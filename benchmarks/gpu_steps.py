@@ -13,13 +13,13 @@ import numpy as np
 import torch
 
 from benchmarks.plain import PlainERM
-from dgproto_algo.catalog import DATASETS
 from dgproto_algo.cli.options import SPEED_SWITCHES
 from dgproto_algo.data.dataset import DomainData
 from dgproto_algo.machine import keep_freed_memory
-from dgproto_algo.runs.config import RunConfig
+from dgproto_algo.spec.catalog import DATASETS
+from dgproto_algo.spec.run import RunSpec
 from dgproto_algo.training.loop import Trainer
-from dgproto_algo.training.run import Run
+from dgproto_algo.training.preparation import Run
 from dgproto_algo.training.speed import keep_compiled_code
 
 CURVE_STEPS, CLASSES, BATCH = 30, 7, 24
@@ -75,7 +75,7 @@ def ours(names: list[str], whole: bool, device: torch.device, output: str) -> Ma
     switches: dict[str, Any] = {name: name in names for name in SPEED_SWITCHES}
     precision = next((name for name in names if name in ("tf32", "bf16")), "default")
     hparams = {"backbone": architecture, "pretrained": False, "image_size": side, "swad": True}
-    config = RunConfig(
+    config = RunSpec(
         algorithm="ProtoCollab",
         dataset="Folders",
         output_dir=output,

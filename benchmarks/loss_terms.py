@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dgproto_algo.algorithm import Terms, joined
+from dgproto_algo.algorithms.base import Terms, joined
+from dgproto_algo.algorithms.protocollab.attention import negative_labels
 from dgproto_algo.machine import keep_freed_memory
-from dgproto_algo.protocollab.attention import negative_labels
-from dgproto_algo.runs.config import RunConfig
+from dgproto_algo.spec.run import RunSpec
 from dgproto_algo.training.evaluation import Evaluator, mean_accuracy
-from dgproto_algo.training.run import Run
+from dgproto_algo.training.preparation import Run
 from dgproto_algo.training.weights import StepSum, trainable, using_weights
 
 RECIPE = {"backbone": "resnet18.tv_in1k", "image_size": 128, "precision": "bf16"}
@@ -90,7 +90,7 @@ def main() -> None:
     args = parser.parse_args()
     keep_freed_memory()
     for trial in range(args.trials):
-        config = RunConfig(
+        config = RunSpec(
             algorithm="ProtoCollab",
             dataset="PACS",
             data_dir=args.data_dir,

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from dgproto_algo.data.load import read_table
-from dgproto_algo.runs.source import SourceFlags
+from dgproto_algo.spec.flags import SourceFlags
 
 
 def main() -> None:

@@ -78,14 +78,14 @@ def prepare_ours(setup: Setup) -> float:
     from torch.utils.flop_counter import FlopCounterMode
 
     from dgproto_algo.machine import keep_freed_memory
-    from dgproto_algo.runs.config import RunConfig
+    from dgproto_algo.spec.run import RunSpec
     from dgproto_algo.training.loop import Trainer
-    from dgproto_algo.training.run import Run
+    from dgproto_algo.training.preparation import Run
 
     keep_freed_memory()
     switches: dict[str, Any] = dict.fromkeys(setup.switches, True)
     for name in ("ERM", "ProtoCollab"):
-        config = RunConfig(
+        config = RunSpec(
             algorithm=name,
             dataset="PACS",
             data_dir=str(setup.work / "data"),

@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 
-from dgproto_algo.results.cells import Cell, Row, average_of, build_rows, paired
-from dgproto_algo.results.finding import find_runs
-from dgproto_algo.results.paper import matches
-from dgproto_algo.results.reading import FinishedRun
-from dgproto_algo.results.selection import select
-from dgproto_algo.results.tables import Style, method_label
+from dgproto_algo.reporting.cells import Cell, Row, average_of, build_rows, paired
+from dgproto_algo.reporting.finding import find_runs
+from dgproto_algo.reporting.paper import matches
+from dgproto_algo.reporting.reading import FinishedRun
+from dgproto_algo.reporting.selection import select
+from dgproto_algo.reporting.tables import Style, method_label
 
 RESULTS = Path(__file__).parent.parent / "results"
 TUNED = (

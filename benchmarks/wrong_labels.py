@@ -19,11 +19,11 @@ from sklearn.metrics import f1_score, roc_auc_score
 from sklearn.model_selection import cross_val_predict
 from sklearn.preprocessing import normalize
 
-from dgproto_algo.cleaning.arrays import find_wrong_labels
-from dgproto_algo.cleaning.audit import DEFAULTS, features_of
-from dgproto_algo.cleaning.outliers import outlier_scores
-from dgproto_algo.cleaning.rounds import Layout, class_chances
-from dgproto_algo.runs.config import RunConfig
+from dgproto_algo.detection.arrays import find_wrong_labels
+from dgproto_algo.detection.outliers import outlier_scores
+from dgproto_algo.detection.rounds import Layout, class_chances
+from dgproto_algo.spec.run import RunSpec
+from dgproto_algo.workflows.audit import DEFAULTS, features_of
 from noise_protocols import corrupt_labels
 
 FILTERS = ("prune_by_noise_rate", "confident_learning", "predicted_neq_given")
@@ -40,7 +40,7 @@ Case = tuple[str, Any, Any, Any]  # a name, features, given labels and true ones
 def load(
     side: int, backbone: str = DEFAULTS["backbone"], objects: Any = None, **source: Any
 ) -> tuple[Any, Any]:
-    config = RunConfig(hparams={"image_size": side, "backbone": backbone}, **source)
+    config = RunSpec(hparams={"image_size": side, "backbone": backbone}, **source)
     with contextlib.redirect_stdout(sys.stderr):
         data, _, features, _ = features_of(config, objects)
     return data, features.numpy()

@@ -16,8 +16,8 @@ from setuptools.build_meta import *  # noqa: F403
 # The name sorts after "__editable__.*.pth", which puts an editable install on the path.
 # Python 3.15 reads the .start file (PEP 829) in place of the .pth file's import line.
 START_UP_FILES = {
-    "dgproto_hook.pth": b"import dgproto_algo.plugin.hook as _hook; _hook.install()\n",
-    "dgproto_hook.start": b"dgproto_algo.plugin.hook:install\n",
+    "dgproto_hook.pth": b"import dgproto_algo.domainbed.hook as _hook; _hook.install()\n",
+    "dgproto_hook.start": b"dgproto_algo.domainbed.hook:install\n",
 }
 
 

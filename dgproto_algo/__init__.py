@@ -4,8 +4,6 @@ The ``domainbed`` hook imports this package at every interpreter start, so names
 ``docs/api.md`` lists them.
 """
 
-import sys
-
 __version__ = "0.1.0"
 
 TYPE_CHECKING = False  # importing `typing` would cost more than the rest of the hook
@@ -13,22 +11,22 @@ if TYPE_CHECKING:
     from typing import Any
 
 _HOMES = {
-    "Algorithm": "algorithm",
-    "Batch": "batch",
-    "Callback": "training.callback",
-    "Choice": "training.callback",
+    "Algorithm": "algorithms.base",
+    "Batch": "algorithms.batch",
+    "Callback": "training.callbacks.base",
+    "Choice": "training.callbacks.base",
     "Hparam": "hparams.spec",
     "UserError": "errors",
-    "algorithm_class": "algorithm",
+    "algorithm_class": "algorithms.base",
     "audit": "api",
-    "default_hparams": "hparams",
-    "find_wrong_labels": "cleaning.arrays",
-    "load_model": "inference.loading",
-    "load_plugins": "plugins",
-    "random_hparams": "hparams",
-    "register_algorithm": "registry",
-    "register_callback": "registry",
-    "register_dataset": "registry",
+    "default_hparams": "spec.resolve",
+    "find_wrong_labels": "detection.arrays",
+    "load_model": "workflows.loading",
+    "load_plugins": "spec.plugins",
+    "random_hparams": "spec.resolve",
+    "register_algorithm": "spec.registry",
+    "register_callback": "spec.registry",
+    "register_dataset": "spec.registry",
     "train": "api",
 }
 
@@ -38,25 +36,12 @@ def __getattr__(name: str) -> "Any":
 
     if name in _HOMES:
         return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-    if name not in import_module(f"{__name__}.catalog").ALGORITHMS:
+    if name not in import_module(f"{__name__}.spec.catalog").ALGORITHMS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return import_module(f"{__name__}.registry").find_algorithm(name)
+    return import_module(f"{__name__}.spec.registry").find_algorithm(name)
 
 
 def __dir__() -> list[str]:
-    from dgproto_algo.catalog import ALGORITHMS
+    from dgproto_algo.spec.catalog import ALGORITHMS
 
     return sorted([*_HOMES, *ALGORITHMS, "__version__"])
-
-
-class _OldPaths:
-    """Asked last, for modules that no other finder has."""
-
-    def find_spec(self, name: str, *_: object) -> "Any":
-        if name.startswith("dgproto_algo."):
-            from dgproto_algo.moved import find_spec
-
-            return find_spec(name)
-
-
-sys.meta_path.append(_OldPaths())

@@ -6,19 +6,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dgproto_algo import registry
 from dgproto_algo.errors import UserError, unknown
-from dgproto_algo.hparams.recipes import find_recipe
 from dgproto_algo.hparams.spec import FLAG, plain
-from dgproto_algo.plugins import load_plugins, locate
-from dgproto_algo.runs.config import RunConfig, held_out_indices
-from dgproto_algo.runs.source import SOURCE_FLAGS
-from dgproto_algo.runs.summary import Summary
+from dgproto_algo.spec import registry
+from dgproto_algo.spec.flags import SOURCE_FLAGS
+from dgproto_algo.spec.plugins import load_plugins, locate
+from dgproto_algo.spec.recipes import find_recipe
+from dgproto_algo.spec.run import RunSpec, held_out_indices
+from dgproto_algo.store.record import Summary
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from dgproto_algo.inference.trained import TrainedModel
+    from dgproto_algo.workflows.predict import TrainedModel
 
 _AUDIT_FLAGS = (
     *("data_dir", "output_dir", "hparams", "device", "cache_dir", "no_cache", "skip_unreadable"),
@@ -36,7 +36,7 @@ class Result:
     @cached_property
     def model(self) -> "TrainedModel":
         """The averaged model if there is one, and else the selected one."""
-        from dgproto_algo.inference.loading import load_model
+        from dgproto_algo.workflows.loading import load_model
 
         return load_model(self.output_dir)
 
@@ -54,20 +54,20 @@ def train(algorithm: str | type | None = None, recipe: str | None = None, **flag
     flags, objects = _loaded(flags)
     if recipe is not None:
         chosen = find_recipe(recipe)
-        flags["hparams"] = chosen.under(RunConfig(hparams=flags.get("hparams")).overrides)
+        flags["hparams"] = chosen.under(RunSpec(hparams=flags.get("hparams")).overrides)
         algorithm = algorithm or chosen.algorithm
     algorithm = algorithm or "ERM"
     if not isinstance(algorithm, str):
         algorithm = registry.register_algorithm(algorithm).name  # type: ignore[attr-defined]
-    config = RunConfig(algorithm=str(algorithm), **flags).checked()
-    if (info := registry.dataset_info(str(config.dataset))).generated:
-        held_out_indices(config.test_envs, info.domains)  # before torch takes its seconds to load
-    hparams, factory = config.hparams_and_factory()
+    spec = RunSpec(algorithm=str(algorithm), **flags).checked()
+    if (info := registry.dataset_info(str(spec.dataset))).generated:
+        held_out_indices(spec.test_envs, info.domains)  # before torch takes its seconds to load
+    hparams, factory = spec.hparams_and_factory()
 
-    from dgproto_algo.training import runner
+    from dgproto_algo.workflows import train as runner
 
-    summary = runner.train(config, hparams, factory, objects)
-    return Result(Path(config.output_dir).expanduser().absolute(), summary)
+    summary = runner.train(spec, hparams, factory, objects)
+    return Result(Path(spec.output_dir).expanduser().absolute(), summary)
 
 
 def audit(dataset: Any = None, **flags: Any) -> "pd.DataFrame":
@@ -89,9 +89,9 @@ def audit(dataset: Any = None, **flags: Any) -> "pd.DataFrame":
             raise UserError("an audit needs --data_dir or --manifest")
         flags["dataset"] = guess_dataset(flags["data_dir"])
 
-    from dgproto_algo.cleaning.audit import run_audit
+    from dgproto_algo.workflows.audit import run_audit
 
-    return run_audit(RunConfig(**flags), flags.get("output_dir"), objects)
+    return run_audit(RunSpec(**flags), flags.get("output_dir"), objects)
 
 
 def _loaded(flags: dict[str, Any]) -> tuple[dict[str, Any], Any]:
@@ -104,7 +104,7 @@ def _loaded(flags: dict[str, Any]) -> tuple[dict[str, Any], Any]:
 
 def _plain_flags(flags: dict[str, Any]) -> dict[str, Any]:
     """Return the flags as the command line gives them."""
-    defaults = {field.name: field.default for field in dataclasses.fields(RunConfig)}
+    defaults = {field.name: field.default for field in dataclasses.fields(RunSpec)}
     given = {}
     for name, value in flags.items():
         if name not in defaults:

@@ -16,10 +16,10 @@ from dgproto_algo.cli.options import (
     source_flags,
 )
 from dgproto_algo.errors import UserError, exit_code_of
-from dgproto_algo.hparams import parse_overrides
 from dgproto_algo.hparams.spec import integer
 from dgproto_algo.machine import cache_home
-from dgproto_algo.plugins import load_plugins
+from dgproto_algo.spec.plugins import load_plugins
+from dgproto_algo.spec.resolve import parse_overrides
 from sweeps.grid import SHIPPED, Block, load_grid, shipped_grids
 from sweeps.launchers import LAUNCHERS, Options
 
@@ -99,7 +99,7 @@ def _blocks(args: argparse.Namespace) -> list[Block]:
 
 
 def _run(args: argparse.Namespace) -> int:
-    from dgproto_algo.runs.config import RunConfig
+    from dgproto_algo.spec.run import RunSpec
     from sweeps.launch import describe, launch, report_status
     from sweeps.plan import make_plan
 
@@ -119,7 +119,7 @@ def _run(args: argparse.Namespace) -> int:
     output_dir = str(absolute(args.output_dir or "sweep_output"))
     args.manifest = list(map(absolute, args.manifest or ()))
     args.fixes = absolute(args.fixes)
-    base = RunConfig(
+    base = RunSpec(
         output_dir=output_dir,
         data_dir=absolute(args.data_dir),
         cache_dir=absolute(str(cache_home(args.cache_dir))),

@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from dgproto_algo.errors import UserError, unknown
-from dgproto_algo.hparams import Hparams
-from dgproto_algo.hparams.recipes import find_recipe
-from dgproto_algo.hparams.resolve import strict_json
-from dgproto_algo.hparams.spec import FLAG, TEXT, integer, optional
-from dgproto_algo.plugins import locate
-from dgproto_algo.runs.source import COLUMNS, SourceFlags
+from dgproto_algo.hparams.spec import FLAG, TEXT, Hparams, integer, optional
+from dgproto_algo.spec.flags import COLUMNS, SourceFlags
+from dgproto_algo.spec.plugins import locate
+from dgproto_algo.spec.recipes import find_recipe
+from dgproto_algo.spec.resolve import strict_json
 from dgproto_algo.text import read_text
 
 FORMAT = 1

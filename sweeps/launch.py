@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from dgproto_algo.caveats import tally
 from dgproto_algo.errors import UserError
 from dgproto_algo.progress import progress_bar
-from dgproto_algo.results.ensemble import members_retrained, score_ensemble
-from dgproto_algo.results.setting import pairs_text
-from dgproto_algo.runs.files import RunFolder, read_json
-from dgproto_algo.runs.provenance import caveats_of
+from dgproto_algo.spec.identity import pairs_text
+from dgproto_algo.store.folder import RunFolder, read_json
+from dgproto_algo.store.migrate import caveats_of
+from dgproto_algo.workflows.ensemble import members_retrained, score_ensemble
 from sweeps import pool, preflight
 from sweeps.launchers import Options, launcher_module, local
 from sweeps.launchers.on_slurm import in_queue
@@ -99,12 +99,10 @@ def _launch(plan: Plan, options: Options) -> int:
 def _task(job: Job, options: Options) -> Task:
     from dgproto_algo.backbones import starts_pretrained
 
-    hparams, flags = job.hparams, train_flags(job.config)
+    hparams, flags = job.hparams, train_flags(job.spec)
     downloads = starts_pretrained(hparams) and not hparams["weights"]
     network = (hparams["backbone"], hparams["image_size"]) if downloads else None
-    return Task(
-        flags, job.config.output_dir, options.cpus_per_job, options.retries, network=network
-    )
+    return Task(flags, job.spec.output_dir, options.cpus_per_job, options.retries, network=network)
 
 
 @contextlib.contextmanager

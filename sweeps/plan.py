@@ -11,16 +11,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dgproto_algo import registry
 from dgproto_algo.data.load import domain_names
 from dgproto_algo.errors import UserError, warn
-from dgproto_algo.hparams import Hparams, seed_hash
-from dgproto_algo.hparams.owners import all_hparams, hparams_of
-from dgproto_algo.hparams.resolve import declared_for, declared_values, search_seed
-from dgproto_algo.plugins import load_plugins, locate
-from dgproto_algo.results.ensemble import ensemble_name
-from dgproto_algo.runs.config import IDENTITY, LISTS, RunConfig, held_out_indices
-from dgproto_algo.runs.files import RunFolder
+from dgproto_algo.hparams.spec import Hparams, seed_hash
+from dgproto_algo.spec import registry
+from dgproto_algo.spec.owners import all_hparams, hparams_of
+from dgproto_algo.spec.plugins import load_plugins, locate
+from dgproto_algo.spec.resolve import declared_for, declared_values, search_seed
+from dgproto_algo.spec.run import IDENTITY, LISTS, RunSpec, held_out_indices
+from dgproto_algo.store.folder import RunFolder
+from dgproto_algo.workflows.ensemble import ensemble_name
 from sweeps.grid import Block
 
 
@@ -28,13 +28,13 @@ from sweeps.grid import Block
 class Job:
     """One run. ``changes`` holds its hyper-parameters where they are not the defaults or draws."""
 
-    config: RunConfig
+    spec: RunSpec
     hparams: Hparams
     changes: Hparams
 
     @property
     def folder(self) -> RunFolder:
-        return RunFolder(self.config.output_dir)
+        return RunFolder(self.spec.output_dir)
 
     @property
     def name(self) -> str:
@@ -51,7 +51,7 @@ class Plan:
     def add(self, job: Job) -> Job:
         """Return the job, or the same one if it is planned already."""
         planned = self.jobs.setdefault(job.name, job)
-        files = ([j.hparams["weights"], j.config.fixes, *j.config.manifest] for j in (planned, job))
+        files = ([j.hparams["weights"], j.spec.fixes, *j.spec.manifest] for j in (planned, job))
         for first, second in zip(*files, strict=True):
             if first != second:
                 raise UserError(
@@ -69,7 +69,7 @@ def check_keys(blocks: Sequence[Block]) -> None:
             _check_owners(hparams, block.algorithms)
 
 
-def make_plan(blocks: Sequence[Block], base: RunConfig, overrides: Hparams) -> Plan:
+def make_plan(blocks: Sequence[Block], base: RunSpec, overrides: Hparams) -> Plan:
     """Plan every block, with ``base`` for the flags that are no part of a job's identity.
 
     Jobs come trial by trial, so that a sweep that is cut short leaves whole trials.
@@ -84,12 +84,12 @@ def make_plan(blocks: Sequence[Block], base: RunConfig, overrides: Hparams) -> P
         for members in _expand(block, base, overrides):
             members = list(map(plan.add, members))
             if len(members) > 1:
-                first = members[0].config
+                first = members[0].spec
                 name = _name(
                     first, ensemble_name([first.algorithm], "eoa"), [j.name for j in members]
                 )
                 plan.ensembles[Path(base.output_dir, name)] = members
-    plan.jobs = dict(sorted(plan.jobs.items(), key=lambda item: item[1].config.trial_seed))
+    plan.jobs = dict(sorted(plan.jobs.items(), key=lambda item: item[1].spec.trial_seed))
     return plan
 
 
@@ -109,7 +109,7 @@ def _own_keys(algorithm: str) -> set[str]:
     return {name for name, hparam in hparams_of(algorithm).items() if hparam.algorithm}
 
 
-def _expand(block: Block, base: RunConfig, overrides: Hparams) -> Iterator[list[Job]]:
+def _expand(block: Block, base: RunSpec, overrides: Hparams) -> Iterator[list[Job]]:
     """Yield each job in a list of its own, or together with the other members of its ensemble."""
     shared = ("steps", "checkpoint_freq", "holdout_fraction", "uda_holdout_fraction", "task")
     base = dataclasses.replace(base, **{name: getattr(block, name) for name in shared})
@@ -129,7 +129,7 @@ def _expand(block: Block, base: RunConfig, overrides: Hparams) -> Iterator[list[
             range(block.trials),
         )
         for hparams, algorithm, held_out, hparams_seed, trial in combinations:
-            config = dataclasses.replace(
+            spec = dataclasses.replace(
                 base,
                 algorithm=algorithm,
                 dataset=dataset,
@@ -144,8 +144,8 @@ def _expand(block: Block, base: RunConfig, overrides: Hparams) -> Iterator[list[
             seeds = [
                 seed_hash(dataset, held_out, hparams_seed, trial, m) for m in range(block.ensemble)
             ]
-            configs = [dataclasses.replace(config, seed=seed).checked() for seed in seeds]
-            yield [_job(member, searching=block.n_hparams > 1) for member in configs]
+            specs = [dataclasses.replace(spec, seed=seed).checked() for seed in seeds]
+            yield [_job(member, searching=block.n_hparams > 1) for member in specs]
 
 
 def _without(foreign: set[str], block: Block, hparams: Hparams) -> Hparams:
@@ -157,9 +157,9 @@ def _without(foreign: set[str], block: Block, hparams: Hparams) -> Hparams:
     return kept | {"eoa": True} if block.ensemble > 1 else kept
 
 
-def _domains(dataset: str, config: RunConfig) -> Sequence[str]:
+def _domains(dataset: str, spec: RunSpec) -> Sequence[str]:
     with contextlib.redirect_stderr(io.StringIO()):  # its warnings come again when it is loaded
-        return domain_names(dataset, config.data_dir, config)
+        return domain_names(dataset, spec.data_dir, spec)
 
 
 def _held_outs(test_envs: Any, domains: Sequence[str]) -> list[list[int]]:
@@ -173,42 +173,42 @@ def _held_outs(test_envs: Any, domains: Sequence[str]) -> list[list[int]]:
     return [held_out_indices(c if isinstance(c, list) else [c], domains) for c in choices]
 
 
-def _job(config: RunConfig, searching: bool) -> Job:
-    assert config.dataset is not None
-    hparams, _ = config.hparams_and_factory()
-    seed = search_seed(config.hparams_seed, config.trial_seed)
-    usual = declared_values(config.algorithm, config.dataset, seed)
+def _job(spec: RunSpec, searching: bool) -> Job:
+    assert spec.dataset is not None
+    hparams, _ = spec.hparams_and_factory()
+    seed = search_seed(spec.hparams_seed, spec.trial_seed)
+    usual = declared_values(spec.algorithm, spec.dataset, seed)
     # Only what differs, so that a hyper-parameter added in a later release renames no folder.
     changes = {name: value for name, value in hparams.items() if usual.get(name) != value}
     if searching:  # a search with a key fixed is another search, even where a draw has that value
-        known = all_hparams() | {h.name: h for h in declared_for(config.algorithm) if h.algorithm}
-        fixed = sorted(config.overrides.keys() & known.keys())
+        known = all_hparams() | {h.name: h for h in declared_for(spec.algorithm) if h.algorithm}
+        fixed = sorted(spec.overrides.keys() & known.keys())
         changes |= {name: hparams[name] for name in fixed if known[name].search}
     if "weights" in changes:
         changes["weights"] = Path(changes["weights"]).name
     changes = {k: v for k, v in changes.items() if k not in ("resnet18", "resnet50_augmix")}
-    identity = {name: getattr(config, name) for name in IDENTITY} | {"hparams": changes}
-    identity |= config.source_flags()
-    if config.manifest:
-        identity["manifest"] = [Path(file).name for file in config.manifest]
-    if config.fixes:
-        identity["fixes"] = Path(config.fixes).name
-    output_dir = str(Path(config.output_dir, _name(config, config.algorithm, identity)))
-    return Job(dataclasses.replace(config, output_dir=output_dir), hparams, changes)
+    identity = {name: getattr(spec, name) for name in IDENTITY} | {"hparams": changes}
+    identity |= spec.source_flags()
+    if spec.manifest:
+        identity["manifest"] = [Path(file).name for file in spec.manifest]
+    if spec.fixes:
+        identity["fixes"] = Path(spec.fixes).name
+    output_dir = str(Path(spec.output_dir, _name(spec, spec.algorithm, identity)))
+    return Job(dataclasses.replace(spec, output_dir=output_dir), hparams, changes)
 
 
-def _name(config: RunConfig, algorithm: str, identity: object) -> str:
+def _name(spec: RunSpec, algorithm: str, identity: object) -> str:
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:10]
-    held_out = "_".join(map(str, config.test_envs)) or "none"
+    held_out = "_".join(map(str, spec.test_envs)) or "none"
     algorithm = algorithm.replace("(", "_").replace(")", "")
-    return f"{config.dataset}-{algorithm}-env{held_out}-trial{config.trial_seed}-{digest}"
+    return f"{spec.dataset}-{algorithm}-env{held_out}-trial{spec.trial_seed}-{digest}"
 
 
-def train_flags(config: RunConfig) -> list[str]:
+def train_flags(spec: RunSpec) -> list[str]:
     """Return the arguments of ``dgproto train``. Values follow ``=``, so none passes for a flag."""
-    flags = ["--test_envs", *map(str, config.test_envs or ["none"])]
-    flags += [f"--{name}={value}" for name in LISTS[1:] for value in getattr(config, name)]
-    for name, value in dataclasses.asdict(config).items():
+    flags = ["--test_envs", *map(str, spec.test_envs or ["none"])]
+    flags += [f"--{name}={value}" for name in LISTS[1:] for value in getattr(spec, name)]
+    for name, value in dataclasses.asdict(spec).items():
         if name not in LISTS and value is not None and value is not False:
             flags.append(f"--{name}" if value is True else f"--{name}={value}")
     return flags

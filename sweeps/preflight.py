@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from dgproto_algo.catalog import DATASETS
 from dgproto_algo.caveats import caveat, recording_caveats
 from dgproto_algo.errors import UserError, some, warn
-from dgproto_algo.hparams.declarations import NOISE_KEYS
+from dgproto_algo.hparams.shared import NOISE_KEYS
 from dgproto_algo.machine import bytes_text, free_bytes
-from dgproto_algo.runs.files import read_json
+from dgproto_algo.spec.catalog import DATASETS
+from dgproto_algo.store.folder import read_json
 from sweeps.plan import Job
 
 # Bytes in a copy of the weights, ProtoCollab's additions included. Others count as ResNet-50.
@@ -22,15 +22,15 @@ _OTHER_FILES = 0.5e6
 def run_bytes(job: Job) -> float:
     """Estimate the size of a finished run."""
     hparams = job.hparams
-    copies = 0 if job.config.skip_model_save else 2 + hparams["swad"] + hparams["eoa"]
-    networks = 2 if job.config.algorithm == "MIRO" else 1
+    copies = 0 if job.spec.skip_model_save else 2 + hparams["swad"] + hparams["eoa"]
+    networks = 2 if job.spec.algorithm == "MIRO" else 1
     size = _WEIGHTS.get(hparams["backbone"].partition(".")[0], _RESNET50)
     return copies * networks * size + _OTHER_FILES
 
 
 def disk_text(jobs: Sequence[Job]) -> str:
     text = f"about {bytes_text(sum(map(run_bytes, jobs)))} of run folders"
-    caches = {(DATASETS[str(job.config.dataset)].sizes, job.hparams["image_size"]) for job in jobs}
+    caches = {(DATASETS[str(job.spec.dataset)].sizes, job.hparams["image_size"]) for job in jobs}
     cache = sum(sum(sizes) * 3 * side**2 for sizes, side in caches if sizes)
     return f"{text} and {bytes_text(cache)} of image cache" if cache else text
 
@@ -56,7 +56,7 @@ def check_jobs(jobs: Sequence[Job]) -> None:
     from dgproto_algo.data.dataset import DomainData
     from dgproto_algo.data.splits import Splits
     from dgproto_algo.training.precision import resolve_precision
-    from dgproto_algo.training.run import Run
+    from dgproto_algo.training.preparation import Run
 
     cpu = torch.device("cpu")
     loaded: dict[object, DomainData] = {}
@@ -64,21 +64,19 @@ def check_jobs(jobs: Sequence[Job]) -> None:
     built = set()
     outdated: dict[str, list[str]] = defaultdict(list)
     for job in jobs:
-        config, hparams = job.config, job.hparams
-        info = DATASETS[str(config.dataset)]
-        decoding = hparams["image_size"], hparams["pixel_range"], config.source_flags()
-        source = config.dataset, repr(decoding), info.generated and config.trial_seed
-        fractions = config.holdout_fraction, config.uda_holdout_fraction
+        spec, hparams = job.spec, job.hparams
+        info = DATASETS[str(spec.dataset)]
+        decoding = hparams["image_size"], hparams["pixel_range"], spec.source_flags()
+        source = spec.dataset, repr(decoding), info.generated and spec.trial_seed
+        fractions = spec.holdout_fraction, spec.uda_holdout_fraction
         noise = [hparams[key] for key in NOISE_KEYS]
-        cut = source, repr((config.test_envs, config.trial_seed, fractions, noise))
+        cut = source, repr((spec.test_envs, spec.trial_seed, fractions, noise))
         with _naming(job):
             resolved = resolve_precision(hparams, cpu, job.folder)
-            run = Run.prepare(config, resolved, loaded.get(source), splits=splits.get(cut))
+            run = Run.prepare(spec, resolved, loaded.get(source), splits=splits.get(cut))
             loaded[source], splits[cut] = run.data, run.splits
             if info.domains and len(info.domains) != len(run.data.domains):
-                raise UserError(
-                    f"a sweep needs all {len(info.domains)} domains of {config.dataset}"
-                )
+                raise UserError(f"a sweep needs all {len(info.domains)} domains of {spec.dataset}")
             if job.folder.settings.exists():
                 run.refuse_another(read_json(job.folder.settings))
             if not job.folder.done.exists():
@@ -96,9 +94,9 @@ def check_jobs(jobs: Sequence[Job]) -> None:
                 "freeze_until",
                 "image_size",
             )
-            network = config.algorithm, *(hparams[key] for key in keys)
+            network = spec.algorithm, *(hparams[key] for key in keys)
             if network not in built and not job.folder.done.exists():
-                run.build(cpu, config.hparams_and_factory()[1])
+                run.build(cpu, spec.hparams_and_factory()[1])
                 built.add(network)
     for revisions, names in outdated.items():
         if revisions:

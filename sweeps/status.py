@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from dgproto_algo.errors import UserError
-from dgproto_algo.runs.files import read_lines
+from dgproto_algo.store.folder import read_lines
 from dgproto_algo.text import duration_text
 from sweeps.plan import Job
 
@@ -26,7 +26,7 @@ class JobStatus:
 
     @property
     def steps_left(self) -> int:
-        return 0 if self.state == "done" else (self.job.config.steps or 0) - self.steps
+        return 0 if self.state == "done" else (self.job.spec.steps or 0) - self.steps
 
 
 def job_status(job: Job, queued: Collection[str] = ()) -> JobStatus:
@@ -51,8 +51,8 @@ def seconds_left(statuses: Sequence[JobStatus]) -> float | None:
 
     def kind(status: JobStatus) -> tuple[object, ...]:
         return (
-            status.job.config.algorithm,
-            status.job.config.dataset,
+            status.job.spec.algorithm,
+            status.job.spec.dataset,
             status.job.hparams["backbone"],
         )
 
@@ -73,7 +73,7 @@ def status_text(statuses: Sequence[JobStatus]) -> str:
         if status.state == "failed":
             lines.append(f"failed   {status.job.name}: {status.cause}")
         elif status.state in ("running", "cut off"):
-            progress = f"{status.steps} of {status.job.config.steps} steps"
+            progress = f"{status.steps} of {status.job.spec.steps} steps"
             lines.append(f"{status.state}  {status.job.name}: {progress}")
     counts = Counter(status.state for status in statuses)
     shown = [state for state in STATES if counts[state] or state in ("done", "running", "failed")]

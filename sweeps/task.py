@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from dgproto_algo.runs.files import RunFolder
+from dgproto_algo.store.folder import RunFolder
 from sweeps import pool
 
 _POLL_SECONDS = 1

@@ -24,7 +24,7 @@ from dgproto_algo.errors import exit_code_of
 # None of these may start CUDA or OpenMP's threads, which do not survive a fork.
 _SHARED = (
     "dgproto_algo.api",
-    "dgproto_algo.training.runner",
+    "dgproto_algo.workflows.train",
     "dgproto_algo.backbones.timm_models",
     "torch._dynamo",  # which every optimiser imports
     "wcwidth",

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from dgproto_algo import catalog
 from dgproto_algo.cli.main import main
+from dgproto_algo.spec import catalog
 from noise_protocols.registry import REGISTERED
 
 ROOT = Path(__file__).parent.parent
@@ -146,7 +146,7 @@ def fresh_domainbed():
 def minibatches(shape=(1, 28, 28), classes=5, domains=3, size=4, seed=0, **to):
     import torch
 
-    from dgproto_algo.batch import Batch
+    from dgproto_algo.algorithms.batch import Batch
 
     generator = torch.Generator().manual_seed(seed)
     pairs = [

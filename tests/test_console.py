@@ -6,7 +6,7 @@ import warnings
 
 import numpy as np
 
-from dgproto_algo.results import plots
+from dgproto_algo.reporting import plots
 from dgproto_algo.text import aligned
 from tests.support import train
 

@@ -6,7 +6,7 @@ from torch import nn
 from dgproto_algo.backbones.base import Backbone
 from dgproto_algo.backbones.small_cnn import LAYOUTS, SmallCNN
 from dgproto_algo.errors import UserError
-from dgproto_algo.hparams import Hparams
+from dgproto_algo.hparams.spec import Hparams
 
 
 def build_backbone(channels: int, hparams: Hparams, side: int | None = None) -> Backbone:

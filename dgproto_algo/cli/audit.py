@@ -10,7 +10,7 @@ from dgproto_algo.cli.options import (
     add_device_argument,
     add_source_arguments,
 )
-from dgproto_algo.runs.files import Record
+from dgproto_algo.store.folder import Record
 from dgproto_algo.text import aligned, printable
 
 _LISTED = 10

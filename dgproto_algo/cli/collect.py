@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from dgproto_algo.errors import UserError
-from dgproto_algo.runs.files import is_gzip
+from dgproto_algo.store.folder import is_gzip
 
 _SUFFIXES = {
     "text": ".txt",
@@ -42,8 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from dgproto_algo.results.report import DEFAULT_SELECTIONS, Report
-    from dgproto_algo.results.tables import Style
+    from dgproto_algo.reporting.report import DEFAULT_SELECTIONS, Report
+    from dgproto_algo.reporting.tables import Style
 
     if args.paper and not args.table:
         raise UserError("--paper needs --table")

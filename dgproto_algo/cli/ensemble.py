@@ -3,7 +3,7 @@
 import argparse
 
 from dgproto_algo.cli.options import add_device_argument
-from dgproto_algo.runs.files import RunFolder
+from dgproto_algo.store.folder import RunFolder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,17 +23,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from dgproto_algo.runs.closing import closing_table
+    from dgproto_algo.reporting.closing import closing_table
 
     members, output = [RunFolder(path) for path in args.runs], RunFolder(args.output_dir)
     if kind := args.average_weights:
-        from dgproto_algo.inference.averaging import average_weights
         from dgproto_algo.training.devices import choose_device
+        from dgproto_algo.workflows.averaging import average_weights
 
         where = choose_device(args.device or "auto"), args.data_dir, args.cache_dir
         summary = average_weights(members, output, args.selection or "iid", kind, *where)
     else:
-        from dgproto_algo.results.ensemble import score_ensemble
+        from dgproto_algo.workflows.ensemble import score_ensemble
 
         summary = score_ensemble(members, output, args.selection or "eoa")
     count = len(summary.get("averaged", members))

@@ -8,7 +8,7 @@ from typing import NoReturn
 from dgproto_algo import __version__
 from dgproto_algo.cli.options import add_plugin_argument
 from dgproto_algo.errors import exit_code_of
-from dgproto_algo.plugins import load_plugins
+from dgproto_algo.spec.plugins import load_plugins
 
 COMMANDS = (
     "train",

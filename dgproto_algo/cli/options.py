@@ -3,8 +3,8 @@
 import argparse
 from typing import Any
 
-from dgproto_algo.hparams.resolve import GIVEN_TWICE
-from dgproto_algo.runs.source import COLUMNS, SOURCE_FLAGS
+from dgproto_algo.spec.flags import COLUMNS, SOURCE_FLAGS
+from dgproto_algo.spec.resolve import GIVEN_TWICE
 
 
 class OneHparams(argparse.Action):

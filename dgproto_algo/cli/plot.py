@@ -6,8 +6,8 @@ from typing import Any
 
 from dgproto_algo.cli.options import add_device_argument, add_plugin_argument
 from dgproto_algo.errors import UserError, some
-from dgproto_algo.runs.files import Record, RunFolder, read_json, read_lines
-from dgproto_algo.runs.summary import default_selection
+from dgproto_algo.store.folder import Record, RunFolder, read_json, read_lines
+from dgproto_algo.store.record import default_selection
 
 _FORMATS = ("png", "pdf", "svg")
 
@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
     if getattr(args, "max_images", 1) < 1:
         raise UserError("--max_images must be at least 1")
 
-    from dgproto_algo.results import plots
+    from dgproto_algo.reporting import plots
 
     plots.save(_KINDS[args.kind](args, plots), output)
     print(f"Saved {output}")
@@ -58,8 +58,8 @@ def _title(folder: RunFolder, settings: Record) -> str:
 
 
 def _model(path: str, args: argparse.Namespace) -> Any:
-    from dgproto_algo.inference.loading import load_model
     from dgproto_algo.training.devices import choose_device
+    from dgproto_algo.workflows.loading import load_model
 
     return load_model(path, args.selection).to(choose_device(args.device))
 
@@ -68,7 +68,7 @@ def _tsne(args: argparse.Namespace, plots: Any) -> Any:
     """Each run's features on its held-out domain, side by side, as in the paper's Figure 3."""
     from sklearn.manifold import TSNE
 
-    from dgproto_algo.inference.probes import held_out_features
+    from dgproto_algo.workflows.probes import held_out_features
 
     panels, classes = [], []
     for path in args.runs:
@@ -89,8 +89,8 @@ def _tsne(args: argparse.Namespace, plots: Any) -> Any:
 
 def _noise(args: argparse.Namespace, plots: Any) -> Any:
     """ID and OOD accuracy against the noise rate."""
-    from dgproto_algo.results.report import Report, views
-    from dgproto_algo.results.tables import Style
+    from dgproto_algo.reporting.report import Report, views
+    from dgproto_algo.reporting.tables import Style
 
     wanted = [args.selection] if args.selection else ["swad", "iid"]
     found = views(Report.of(args.input_dir, wanted, Style(args.spread)).rows)
@@ -120,7 +120,7 @@ def _confusion(args: argparse.Namespace, plots: Any) -> Any:
     """The confusion matrix, from stored logits. Several runs' counts are added up."""
     import numpy as np
 
-    from dgproto_algo.runs.metrics import FIGURES, logit_folders, stored_outputs
+    from dgproto_algo.store.metrics import FIGURES, logit_folders, stored_outputs
 
     summaries = {path: read_json(RunFolder(path).summary) for path in args.runs}
     first = summaries[args.runs[0]]
@@ -149,7 +149,7 @@ def _attention(args: argparse.Namespace, plots: Any) -> Any:
     import numpy as np
 
     from dgproto_algo.data.sources.files import image_files
-    from dgproto_algo.inference.probes import spatial_attention
+    from dgproto_algo.workflows.probes import spatial_attention
 
     files, model = image_files(args.paths), _model(args.run, args)
     count = min(args.max_images, len(files))

@@ -24,8 +24,8 @@ def run(args: argparse.Namespace) -> None:
     files = image_files(args.paths)
 
     from dgproto_algo.data.load import list_faults
-    from dgproto_algo.inference.loading import load_model
     from dgproto_algo.training.devices import choose_device
+    from dgproto_algo.workflows.loading import load_model
 
     model = load_model(args.run, args.selection).to(choose_device(args.device))
     print(f"Using the {model.selection} model of {args.run}", file=sys.stderr)

@@ -8,7 +8,7 @@ from typing import Any
 from dgproto_algo.cli.options import add_device_argument
 from dgproto_algo.errors import UserError
 from dgproto_algo.hparams.spec import integer
-from dgproto_algo.runs.files import Record, RunFolder, read_json
+from dgproto_algo.store.folder import Record, RunFolder, read_json
 from dgproto_algo.text import printable
 
 
@@ -33,10 +33,10 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"{folder.path} is an ensemble's score; name one of its members")
 
     from dgproto_algo.backbones import starts_pretrained
-    from dgproto_algo.cleaning import suspects
-    from dgproto_algo.inference.loading import load_model
     from dgproto_algo.training.devices import choose_device
-    from dgproto_algo.training.run import Run
+    from dgproto_algo.training.preparation import Run
+    from dgproto_algo.workflows import suspects
+    from dgproto_algo.workflows.loading import load_model
 
     device, model = choose_device(args.device), None
     if args.selection or not ("cleaning" in summary or starts_pretrained(summary["hparams"])):
@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
 def _draw(output: RunFolder, pixels: Any, rows: dict[int, Record]) -> None:
     import numpy as np
 
-    from dgproto_algo.results import plots
+    from dgproto_algo.reporting import plots
 
     def caption(row: Record) -> str:
         change = f" → {row['suggested']}" * (row["suggested"] != row["label"])

@@ -2,7 +2,6 @@
 
 import argparse
 
-from dgproto_algo.catalog import ALGORITHMS, DATASETS
 from dgproto_algo.cli.options import (
     OneHparams,
     add_cache_arguments,
@@ -10,7 +9,8 @@ from dgproto_algo.cli.options import (
     add_source_arguments,
     add_speed_switches,
 )
-from dgproto_algo.runs.config import TASKS
+from dgproto_algo.spec.catalog import ALGORITHMS, DATASETS
+from dgproto_algo.spec.run import TASKS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dgproto_algo.batch import Batch
+from dgproto_algo.algorithms.batch import Batch
 from dgproto_algo.data import augment
 from dgproto_algo.data.dataset import DomainData, Indices
 from dgproto_algo.data.decode import croppable

@@ -12,7 +12,7 @@ from dgproto_algo.data.dataset import DomainData
 from dgproto_algo.data.sources.frames import refuse_rows, relative_path
 from dgproto_algo.data.sources.manifests import read_manifest
 from dgproto_algo.errors import UserError, warn
-from dgproto_algo.runs.source import SourceFlags
+from dgproto_algo.spec.flags import SourceFlags
 from dgproto_algo.text import csv_cell, name_key, printable
 
 _FLAGS = SourceFlags(domain_column="none", split_column="none", group_column="none")

@@ -9,7 +9,7 @@ from dgproto_algo.caveats import Caveat, caveat
 from dgproto_algo.data.dataset import DomainData, Indices
 from dgproto_algo.data.table import TEST, TRAIN, VAL
 from dgproto_algo.errors import UserError
-from dgproto_algo.hparams import seed_hash
+from dgproto_algo.hparams.spec import seed_hash
 
 
 def given_parts(

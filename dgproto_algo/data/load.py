@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from dgproto_algo.catalog import DATASETS, differences_from_official
 from dgproto_algo.caveats import caveat, incomplete, skipped
 from dgproto_algo.data.cache import Survey, cached_pixels, uncached_pixels
 from dgproto_algo.data.dataset import DomainData, Pixels
@@ -18,8 +17,9 @@ from dgproto_algo.data.depth import Depth, PixelRange, check_ranges
 from dgproto_algo.data.sources.layout import read_layout
 from dgproto_algo.data.table import ImageTable
 from dgproto_algo.errors import UserError, some, warn
-from dgproto_algo.registry import dataset_info
-from dgproto_algo.runs.source import SourceFlags
+from dgproto_algo.spec.catalog import DATASETS, differences_from_official
+from dgproto_algo.spec.flags import SourceFlags
+from dgproto_algo.spec.registry import dataset_info
 
 _MOST_LISTED = 100
 _NO_FLAGS = SourceFlags()

@@ -7,7 +7,7 @@ from typing import Any
 
 from dgproto_algo.data.dataset import DomainData, Indices, Pixels
 from dgproto_algo.errors import UserError, unknown
-from dgproto_algo.hparams import seed_hash
+from dgproto_algo.hparams.spec import seed_hash
 from noise_protocols import corrupt_labels, instance_scores
 
 THUMBNAIL = 32  # the side at which instance noise sees an image, whatever the run's image_size

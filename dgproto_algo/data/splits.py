@@ -11,7 +11,7 @@ from dgproto_algo.data.dataset import DomainData, Indices
 from dgproto_algo.data.given import given_parts
 from dgproto_algo.data.noise import Corruption, Rate, check_rate_names, mean_rate
 from dgproto_algo.errors import UserError
-from dgproto_algo.hparams import seed_hash
+from dgproto_algo.hparams.spec import seed_hash
 
 
 def split(indices: Indices, count: int, seed: int) -> tuple[Indices, Indices]:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-from dgproto_algo.catalog import DATASETS, SMALL_IMAGES
 from dgproto_algo.errors import UserError
+from dgproto_algo.spec.catalog import DATASETS, SMALL_IMAGES
 
 Hparams = dict[str, Any]
 

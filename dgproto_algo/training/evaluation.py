@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dgproto_algo.algorithm import Trainable
+from dgproto_algo.algorithms.base import Trainable
 from dgproto_algo.backbones import Backbone, pool
 from dgproto_algo.data.feed import FrozenOutputs, Images
 from dgproto_algo.data.splits import Splits

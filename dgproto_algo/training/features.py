@@ -7,7 +7,7 @@ from importlib.metadata import version
 import numpy as np
 import torch
 
-from dgproto_algo.algorithm import Trainable
+from dgproto_algo.algorithms.base import Trainable
 from dgproto_algo.backbones import Backbone
 from dgproto_algo.data.cache import DECODING
 from dgproto_algo.data.dataset import Indices
@@ -15,33 +15,31 @@ from dgproto_algo.data.feed import Feed, FrozenOutputs, Images
 from dgproto_algo.data.load import reads_as_seen
 from dgproto_algo.data.shards import Rows, shared_rows
 from dgproto_algo.errors import warn
-from dgproto_algo.hparams import Hparams
+from dgproto_algo.hparams.spec import Hparams
 from dgproto_algo.machine import cache_home
-from dgproto_algo.registry import dataset_info
-from dgproto_algo.runs.config import RunConfig
+from dgproto_algo.spec.registry import dataset_info
+from dgproto_algo.spec.run import RunSpec
 from dgproto_algo.training.evaluation import batch_plan
-from dgproto_algo.training.run import Run, backbone_of
+from dgproto_algo.training.preparation import Run, backbone_of
 
 _VERSION = 1  # of what the stages compute and of the files; part of every key
 
 
 def use_cached_features(run: Run, algorithm: Trainable, feed: Feed) -> None:
     """Switch the feed and the backbone over to cached features, if that changes no result."""
-    if not backbone_of(algorithm).frozen_stages or run.config.no_cache:
+    if not backbone_of(algorithm).frozen_stages or run.spec.no_cache:
         return
     if feed.crops:
         print("Features are not cached, since data_augmentation changes the images at every step")
         return
     if algorithm.needs_images:
-        name = run.config.algorithm
+        name = run.spec.algorithm
         print(f"Features are not cached, since {name} needs the images themselves (needs_images)")
         return
-    feed.images = cached_outputs(algorithm, feed.images, run.config, run.hparams)
+    feed.images = cached_outputs(algorithm, feed.images, run.spec, run.hparams)
 
 
-def cached_outputs(
-    algorithm: Trainable, images: Images, config: RunConfig, hparams: Hparams
-) -> Images:
+def cached_outputs(algorithm: Trainable, images: Images, spec: RunSpec, hparams: Hparams) -> Images:
     """Return what the backbone takes from now on: the frozen stages' output, if it can be kept."""
     backbone = backbone_of(algorithm)
 
@@ -51,7 +49,7 @@ def cached_outputs(
         outputs = [backbone.frozen_output(images[indices[batch]]).cpu() for batch in batches]
         return torch.cat(outputs).permute(0, 2, 3, 1).contiguous().numpy()
 
-    folder = cache_home(config.cache_dir) / "features" / _key(images, backbone, config, hparams)
+    folder = cache_home(spec.cache_dir) / "features" / _key(images, backbone, spec, hparams)
     shape = sum(images.data.sizes), *compute(np.arange(1)).shape[1:]
     try:
         rows = shared_rows(folder, shape, compute)
@@ -67,9 +65,9 @@ def cached_outputs(
     return FrozenOutputs(data, images.mean, images.std, images.device)
 
 
-def _key(images: Images, backbone: Backbone, config: RunConfig, hparams: Hparams) -> str:
+def _key(images: Images, backbone: Backbone, spec: RunSpec, hparams: Hparams) -> str:
     """Digest all that the features depend on: the images, the frozen layers and the arithmetic."""
-    data, dataset, device = images.data, str(config.dataset), images.device
+    data, dataset, device = images.data, str(spec.dataset), images.device
     facts = [
         _VERSION,
         DECODING,

@@ -8,19 +8,19 @@ from typing import Any, cast
 import torch
 
 from dgproto_algo import __version__
-from dgproto_algo.algorithm import check_finite, joined
+from dgproto_algo.algorithms.base import check_finite, joined
 from dgproto_algo.backbones import live_batch_norms
 from dgproto_algo.caveats import recorded_caveats
 from dgproto_algo.data.splits import injected, real_noise_rate, training_images
 from dgproto_algo.errors import UserError, some
-from dgproto_algo.runs.files import Record
-from dgproto_algo.runs.metrics import figures_of
-from dgproto_algo.runs.summary import Selection, Summary, read_summary
-from dgproto_algo.training.callback import Choice
+from dgproto_algo.store.folder import Record
+from dgproto_algo.store.metrics import figures_of
+from dgproto_algo.store.record import Selection, Summary, read_summary
+from dgproto_algo.store.tensors import save_model_pkl, save_tensors
+from dgproto_algo.training.callbacks.base import Choice
 from dgproto_algo.training.evaluation import Scores, accuracy_fields
 from dgproto_algo.training.loop import Trainer
-from dgproto_algo.training.run import Run, backbone_of
-from dgproto_algo.training.tensorfiles import save_model_pkl, save_tensors
+from dgproto_algo.training.preparation import Run, backbone_of
 from dgproto_algo.training.weights import using_weights
 
 REFRESH_BATCHES = 100
@@ -40,7 +40,7 @@ def finish(trainer: Trainer) -> Summary:
         scores[name] = same_model or _score_and_save(trainer, name, choice)
         if choice.checkpoint is not None:
             by_step[choice.checkpoint] = scores[name]
-    if not run.config.skip_model_save:
+    if not run.spec.skip_model_save:
         header = run.model_header(trainer.feed.images)
         save_model_pkl(folder, folder.model, header, trainer.algorithm.state_dict())
 
@@ -77,7 +77,7 @@ def _score_and_save(trainer: Trainer, name: str, choice: Choice) -> Scores:
             refresh_batch_norm(algorithm, batch, trainer.steps)
         scores = trainer.evaluator.score(algorithm, parts)
         check_finite({f"the {name} model's test loss": sum(s.loss for s in scores.values())})
-        if name != "last" and not run.config.skip_model_save:
+        if name != "last" and not run.spec.skip_model_save:
             save_tensors(run.folder, run.folder.weights(name), algorithm.state_dict())
     return scores
 
@@ -114,11 +114,11 @@ def _records(trainer: Trainer, scored: dict[int, Scores]) -> list[Record]:
     """Return DomainBed's records: the selected and last steps, or all with ``--eval_all``."""
     run = trainer.run
     empty = {f"env{env}_out_acc": None for env in range(len(run.data.domains))}
-    settings = {"args": run.config.as_args(), "hparams": run.hparams}
+    settings = {"args": run.spec.as_args(), "hparams": run.hparams}
     return [
         empty | row | accuracy_fields(scored.get(row["step"], {})) | settings
         for row in trainer.rows
-        if run.config.eval_all or row["step"] in scored
+        if run.spec.eval_all or row["step"] in scored
     ]
 
 

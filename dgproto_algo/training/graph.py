@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from dgproto_algo.algorithm import Terms
+from dgproto_algo.algorithms.base import Terms
 
 Step = Callable[[list[Tensor]], Terms]
 

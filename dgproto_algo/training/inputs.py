@@ -8,23 +8,23 @@ from typing import Any
 from dgproto_algo.data.dataset import DomainData
 from dgproto_algo.data.load import load_dataset
 from dgproto_algo.errors import UserError
-from dgproto_algo.hparams import Hparams
+from dgproto_algo.hparams.spec import Hparams
 from dgproto_algo.machine import cache_home
-from dgproto_algo.runs.config import RunConfig
+from dgproto_algo.spec.run import RunSpec
 
 
 def load_data(
-    config: RunConfig, hparams: Hparams, objects: Any = None, quiet: bool = False
+    spec: RunSpec, hparams: Hparams, objects: Any = None, quiet: bool = False
 ) -> DomainData:
     return load_dataset(
-        str(config.dataset),
-        config.data_dir,
+        str(spec.dataset),
+        spec.data_dir,
         hparams["image_size"],
-        config.trial_seed,
-        None if config.no_cache else cache_home(config.cache_dir),
-        config.skip_unreadable,
+        spec.trial_seed,
+        None if spec.no_cache else cache_home(spec.cache_dir),
+        spec.skip_unreadable,
         quiet,
-        flags=config,
+        flags=spec,
         pixel_range=hparams.get("pixel_range"),
         objects=objects,
     )

@@ -6,11 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dgproto_algo.algorithm import Terms, check_finite
+from dgproto_algo.algorithms.base import Terms, check_finite
 from dgproto_algo.errors import UserError
-from dgproto_algo.moved import forwarding
-
-__getattr__ = forwarding(__name__)
 
 
 class TermMeans:

@@ -7,20 +7,20 @@ from typing import Any
 
 import torch
 
-from dgproto_algo import registry
-from dgproto_algo.algorithm import Terms, Trainable, check_finite
+from dgproto_algo.algorithms.base import Terms, Trainable, check_finite
 from dgproto_algo.caveats import recorded_caveats
 from dgproto_algo.data.feed import Feed
 from dgproto_algo.progress import progress_bar
-from dgproto_algo.runs.files import Record
-from dgproto_algo.runs.metrics import balanced_accuracy
+from dgproto_algo.spec import registry
+from dgproto_algo.store.folder import Record
+from dgproto_algo.store.metrics import balanced_accuracy
+from dgproto_algo.store.tensors import load_state, save_state
 from dgproto_algo.training import resume, speed
-from dgproto_algo.training.callback import Callback
+from dgproto_algo.training.callbacks.base import Callback
 from dgproto_algo.training.evaluation import Evaluator, Scores, accuracy_fields, mean_accuracy
 from dgproto_algo.training.graph import GraphedStep, Step
 from dgproto_algo.training.log import TermMeans
-from dgproto_algo.training.run import Run
-from dgproto_algo.training.tensorfiles import load_state, save_state
+from dgproto_algo.training.preparation import Run
 
 _LOG_SECONDS = 2.0
 
@@ -32,23 +32,23 @@ class Trainer:
     """
 
     def __init__(self, run: Run, algorithm: Trainable, feed: Feed) -> None:
-        assert run.config.steps is not None and run.config.checkpoint_freq is not None
+        assert run.spec.steps is not None and run.spec.checkpoint_freq is not None
         self.run, self.algorithm, self.feed = run, algorithm, feed
-        self.steps, self.checkpoint_freq = run.config.steps, run.config.checkpoint_freq
+        self.steps, self.checkpoint_freq = run.spec.steps, run.spec.checkpoint_freq
         self.device, self.resumable = feed.images.device, algorithm.resumable
         self.stop = resume.StopRequest()
-        self.clock = resume.SaveClock(run.config.save_interval)
+        self.clock = resume.SaveClock(run.spec.save_interval)
         self.evaluator = Evaluator(feed.images, run.splits, self.stop.check)
 
         self.step = -1  # the last one taken
         self.revisions = run.revisions()  # and, after resuming, those of the earlier steps
         self.rows: list[Record] = []
         self.terms = TermMeans()
-        self._fetch = speed.data_path(run.config, feed)
-        if run.config.compile:
+        self._fetch = speed.data_path(run.spec, feed)
+        if run.spec.compile:
             speed.compile_step(algorithm, feed)
         self._take: Step = self._on_device
-        if run.config.cuda_graph:
+        if run.spec.cuda_graph:
             self._take = GraphedStep(self._on_device, algorithm.optimizer)
         self._origin = time.monotonic()
         self._stepping_seconds = 0.0  # since the last checkpoint
@@ -107,10 +107,10 @@ class Trainer:
 
     def advance(self) -> None:
         """Take the next step, without waiting for the device."""
-        step, config = self.step + 1, self.run.config
+        step, spec = self.step + 1, self.run.spec
         self._serve(lambda callback: callback.before_step(step))
         started = time.monotonic()
-        if config.task == "domain_adaptation" and not config.cuda_graph:
+        if spec.task == "domain_adaptation" and not spec.cuda_graph:
             self.algorithm.unlabeled = self.feed.unlabeled(step)
         with self.stop.deferred():
             self.terms.add(terms := self._take(self._fetch(step)))
@@ -120,7 +120,7 @@ class Trainer:
 
     def _on_device(self, inputs: list[torch.Tensor]) -> Terms:
         """Augment, optimise and average: all of a step that a CUDA graph can hold."""
-        step = None if self.run.config.cuda_graph else self.step + 1
+        step = None if self.run.spec.cuda_graph else self.step + 1
         terms = self.algorithm.step(self.feed.batch(inputs, step))
         for callback in self.callbacks:
             callback.in_step()
@@ -164,7 +164,7 @@ class Trainer:
     def _checkpoint(self) -> None:
         step = self.step
         if not self._row:
-            scores, val_acc, val_loss = self._validate(self.run.config.eval_all)
+            scores, val_acc, val_loss = self._validate(self.run.spec.eval_all)
             figures = accuracy_fields(scores) | self.evaluator.noisy_fields(scores)
             own = {"step": step, "val_acc": val_acc, "val_loss": val_loss}
             self._row = self.terms.read(step) | figures | own | self._balanced(scores)

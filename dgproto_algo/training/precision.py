@@ -8,9 +8,9 @@ import torch
 from dgproto_algo.backbones import Backbone
 from dgproto_algo.backbones.small_cnn import SmallCNN
 from dgproto_algo.errors import warn
-from dgproto_algo.hparams import Hparams
-from dgproto_algo.runs.config import RunConfig
-from dgproto_algo.runs.files import RunFolder, read_json
+from dgproto_algo.hparams.spec import Hparams
+from dgproto_algo.spec.run import RunSpec
+from dgproto_algo.store.folder import RunFolder, read_json
 
 # Whether convolutions, and whether matrix products, may use TF32. "default" is PyTorch's.
 _TF32 = {
@@ -44,10 +44,10 @@ def resolve_precision(
     return hparams | {"precision": chosen}
 
 
-def advise_on_precision(config: RunConfig, backbone: Backbone, device: torch.device) -> None:
+def advise_on_precision(spec: RunSpec, backbone: Backbone, device: torch.device) -> None:
     if backbone.skips_frozen and backbone.all_frozen:
         return
-    could_choose = "precision" not in config.overrides and not isinstance(backbone, SmallCNN)
+    could_choose = "precision" not in spec.overrides and not isinstance(backbone, SmallCNN)
     if backbone.autocast and not has_bf16(device) and device.type != "mps":
         warn(f"bf16 is emulated on this {device.type} device, and slower than float32")
     elif could_choose and not backbone.autocast and has_bf16(device):

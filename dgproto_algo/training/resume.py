@@ -13,8 +13,8 @@ import torch
 
 from dgproto_algo.caveats import caveat, from_records
 from dgproto_algo.errors import DgprotoError, some, warn
-from dgproto_algo.runs.provenance import Revisions, cache_caveats, merged_revisions, revisions_of
-from dgproto_algo.training.run import Run
+from dgproto_algo.store.migrate import Revisions, cache_caveats, merged_revisions, revisions_of
+from dgproto_algo.training.preparation import Run
 
 # Slurm's warning is whichever signal `--signal` names: USR1 by custom, USR2 under submitit.
 STOP_SIGNALS = [
@@ -128,7 +128,7 @@ class UnsavedState:
 
 def inherit_provenance(run: Run, state: dict[str, Any]) -> Revisions:
     """Repeat a saved state's caveats, add those of resuming it, and return all revisions used."""
-    unrecorded = cache_caveats(run.config.as_args(), run.hparams)
+    unrecorded = cache_caveats(run.spec.as_args(), run.hparams)
     for earlier in from_records(state["caveats"]) if "caveats" in state else unrecorded:
         caveat(earlier)
     revisions = merged_revisions([revisions_of(state | {"hparams": run.hparams}), run.revisions()])

@@ -8,41 +8,38 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dgproto_algo.algorithm import Algorithm, Trainable
+from dgproto_algo.algorithms.base import Algorithm, Trainable
 from dgproto_algo.data.feed import Feed
 from dgproto_algo.errors import UserError
-from dgproto_algo.hparams import Hparams
-from dgproto_algo.hparams.declarations import is_scheduled
+from dgproto_algo.hparams.shared import is_scheduled
+from dgproto_algo.hparams.spec import Hparams
 from dgproto_algo.machine import bytes_text, cache_home, memory_bytes
-from dgproto_algo.moved import forwarding
-from dgproto_algo.runs.config import RunConfig
-
-__getattr__ = forwarding(__name__)
+from dgproto_algo.spec.run import RunSpec
 
 Fetch = Callable[[int], list[Tensor]]
 
 RESIDENT_SHARE = 0.4  # of the device's free memory; the rest is for training, and for other jobs
 
 
-def check_switches(config: RunConfig, device: torch.device, precision: str) -> None:
-    if device.type != "cuda" and (config.cuda_graph or precision == "tf32"):
-        switch = "--cuda_graph" if config.cuda_graph else 'precision "tf32"'
+def check_switches(spec: RunSpec, device: torch.device, precision: str) -> None:
+    if device.type != "cuda" and (spec.cuda_graph or precision == "tf32"):
+        switch = "--cuda_graph" if spec.cuda_graph else 'precision "tf32"'
         raise UserError(f"{switch} needs a CUDA device, and this run is on {device}")
 
 
-def check_schedule(config: RunConfig, hparams: Hparams) -> None:
-    if config.cuda_graph and is_scheduled(hparams):
+def check_schedule(spec: RunSpec, hparams: Hparams) -> None:
+    if spec.cuda_graph and is_scheduled(hparams):
         raise UserError("--cuda_graph would freeze the learning rate's schedule; drop one of them")
 
 
-def keep_compiled_code(config: RunConfig) -> None:
+def keep_compiled_code(spec: RunSpec) -> None:
     """Keep compiled code beside the image cache, where a sweep's later jobs find it."""
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
     # Importing the compiler, as every optimiser does, puts its default in the environment.
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) == default_cache_dir():
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(
-            cache_home(config.cache_dir).absolute() / "compiled"
+            cache_home(spec.cache_dir).absolute() / "compiled"
         )
 
 
@@ -55,10 +52,10 @@ def compile_step(algorithm: Trainable, feed: Feed) -> None:
     vars(feed)["assemble"] = torch.compile(feed.assemble, dynamic=False)
 
 
-def data_path(config: RunConfig, feed: Feed) -> Fetch:
+def data_path(spec: RunSpec, feed: Feed) -> Fetch:
     """Return the function that puts a step's inputs on the device."""
-    images, prefetch = feed.source, config.prefetch
-    if config.data_on_device:
+    images, prefetch = feed.source, spec.prefetch
+    if spec.data_on_device:
         on_gpu = images.device.type == "cuda"
         room = torch.cuda.mem_get_info()[0] if on_gpu else memory_bytes()
         if images.total_bytes <= RESIDENT_SHARE * room:
@@ -67,8 +64,8 @@ def data_path(config: RunConfig, feed: Feed) -> Fetch:
             print(f"The images take {bytes_text(images.total_bytes)}: streaming them instead")
             prefetch = True
     # Files decoded on the fly use Pillow's global switches, which two threads must not share.
-    prefetch = prefetch and not config.no_cache
-    images.pinned = images.device.type == "cuda" and (prefetch or config.data_on_device)
+    prefetch = prefetch and not spec.no_cache
+    images.pinned = images.device.type == "cuda" and (prefetch or spec.data_on_device)
     return Prefetcher(feed) if prefetch else feed.fetch
 
 

@@ -9,9 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from dgproto_algo.backbones import Backbone
-from dgproto_algo.moved import forwarding
-
-__getattr__ = forwarding(__name__)
 
 Weights = dict[str, Tensor]
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dgproto_algo.errors import UserError
-from dgproto_algo.runs.files import RunFolder
+from dgproto_algo.store.folder import RunFolder
 from sweeps.launchers import Options
 from sweeps.task import Task, record_failure
 

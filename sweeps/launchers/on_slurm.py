@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dgproto_algo.errors import DgprotoError, UserError, warn
-from dgproto_algo.runs.files import RunFolder
+from dgproto_algo.store.folder import RunFolder
 from sweeps.launchers import Options
 from sweeps.task import Task, record_failure
 
@@ -48,7 +48,7 @@ def _slurm(*command: str) -> str:
 
 
 def array_limit() -> int:
-    found = re.search(r"^MaxArraySize\s*=\s*(\d+)", _slurm("scontrol", "show", "config"), re.M)
+    found = re.search(r"^MaxArraySize\s*=\s*(\d+)", _slurm("scontrol", "show", "spec"), re.M)
     return max(int(found[1]), 1) if found else 1000
 
 

@@ -9,7 +9,7 @@ import torch
 
 from dgproto_algo import UserError
 from dgproto_algo.backbones import build_backbone
-from dgproto_algo.hparams import resolve
+from dgproto_algo.spec.resolve import resolve
 
 NETWORK = "test_resnet"
 

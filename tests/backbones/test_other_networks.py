@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from dgproto_algo import UserError, algorithm_class
 from dgproto_algo.backbones import dinov2, pool
-from dgproto_algo.catalog import ALGORITHMS
+from dgproto_algo.spec.catalog import ALGORITHMS
 from tests.backbones.test_backbones import build
 from tests.support import minibatches
 

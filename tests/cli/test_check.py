@@ -4,7 +4,7 @@ from PIL import Image
 
 from dgproto_algo.cli.main import main
 from dgproto_algo.data.splits import split_domain
-from dgproto_algo.hparams import seed_hash
+from dgproto_algo.hparams.spec import seed_hash
 from tests.support import train, write_folders
 
 

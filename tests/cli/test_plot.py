@@ -4,11 +4,11 @@ import torch
 from PIL import Image
 
 from dgproto_algo.cli.main import main
-from dgproto_algo.inference.loading import load_model
-from dgproto_algo.inference.probes import held_out_features, spatial_attention
-from dgproto_algo.results import plots
-from dgproto_algo.runs.files import RunFolder
-from tests.results.fakes import whole_trial
+from dgproto_algo.reporting import plots
+from dgproto_algo.store.folder import RunFolder
+from dgproto_algo.workflows.loading import load_model
+from dgproto_algo.workflows.probes import held_out_features, spatial_attention
+from tests.reporting.fakes import whole_trial
 from tests.support import NOISE, train, write_folders
 
 

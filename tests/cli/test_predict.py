@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from dgproto_algo import UserError, load_model
 from dgproto_algo.cli.main import main
 from dgproto_algo.data.splits import split_domain
-from dgproto_algo.hparams import seed_hash
+from dgproto_algo.hparams.spec import seed_hash
 from tests.support import NOISE, python, train, write_folders
 
 

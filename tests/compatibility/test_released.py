@@ -1,6 +1,5 @@
 """What each release wrote still opens. The `write_*.py` files describe the archives."""
 
-import importlib
 import json
 import tarfile
 from pathlib import Path
@@ -14,7 +13,7 @@ from dgproto_algo import load_model
 from dgproto_algo.cli.main import main
 from dgproto_algo.data.sources.generated import generate
 from dgproto_algo.data.splits import split_domain
-from dgproto_algo.hparams import seed_hash
+from dgproto_algo.hparams.spec import seed_hash
 from sweeps.cli import main as sweeps
 from sweeps.task import Task
 from tests.support import contents, read_csv
@@ -87,10 +86,3 @@ def test_its_sweep_resumes_the_stopped_run_and_redoes_nothing(released, monkeypa
     ]
     assert_close(*logits, atol=1e-4, rtol=1e-4)
     assert json.loads((stopped / "summary.json").read_text())["revisions"]["algorithm"][0] == 1
-
-
-def test_a_moved_module_is_the_same_object_and_a_missing_one_is_missing():
-    old, new = map(importlib.import_module, ["dgproto_algo.textfiles", "dgproto_algo.text"])
-    assert old is new
-    with pytest.raises(ModuleNotFoundError):
-        importlib.import_module("dgproto_algo.training.nothing")

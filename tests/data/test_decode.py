@@ -13,7 +13,7 @@ from dgproto_algo.backbones import build_backbone
 from dgproto_algo.cli.main import main
 from dgproto_algo.data.decode import Decoding, decode_files
 from dgproto_algo.data.load import load_dataset
-from dgproto_algo.hparams import resolve
+from dgproto_algo.spec.resolve import resolve
 from tests.support import python, train, train_flags
 
 RAMP = np.tile(np.arange(0, 256, 16, dtype=np.uint8), (16, 1))

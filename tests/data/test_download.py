@@ -11,9 +11,9 @@ import zipfile
 import pytest
 from PIL import Image
 
-from dgproto_algo.catalog import DATASETS
 from dgproto_algo.cli.main import main
 from dgproto_algo.data.sources import archives, download
+from dgproto_algo.spec.catalog import DATASETS
 
 Image.new("RGB", (4, 4)).save(_buffer := io.BytesIO(), "JPEG")
 IMAGE = _buffer.getvalue()

@@ -10,7 +10,7 @@ from dgproto_algo.data import augment
 from dgproto_algo.data.feed import Feed, Images
 from dgproto_algo.data.load import load_dataset
 from dgproto_algo.data.splits import make_splits
-from dgproto_algo.hparams import resolve
+from dgproto_algo.spec.resolve import resolve
 
 
 def images_of(data):

@@ -15,7 +15,7 @@ from dgproto_algo import UserError
 from dgproto_algo.cli.main import main
 from dgproto_algo.data.load import load_dataset
 from dgproto_algo.data.sources.layout import read_layout
-from dgproto_algo.runs.source import SourceFlags
+from dgproto_algo.spec.flags import SourceFlags
 from tests.support import python, train, train_flags, write_folders
 
 DOMAINS = ["art", "photo", "sketch"]

@@ -12,7 +12,7 @@ from dgproto_algo.cli.main import main
 from dgproto_algo.data import cache
 from dgproto_algo.data.load import load_dataset, read_table
 from dgproto_algo.results import collect
-from dgproto_algo.runs.source import SourceFlags
+from dgproto_algo.spec.flags import SourceFlags
 from sweeps.cli import main as sweeps
 from sweeps.task import Task
 from tests.support import NOISE, TINY, listed, read_csv, train

@@ -5,7 +5,8 @@ import pytest
 
 from dgproto_algo.data.sources.generated import generate
 from dgproto_algo.data.splits import changed_labels, make_splits, real_noise_rate, split_domain
-from dgproto_algo.hparams import resolve, seed_hash
+from dgproto_algo.hparams.spec import seed_hash
+from dgproto_algo.spec.resolve import resolve
 from tests.support import NOISE
 
 DIGITS = generate("RotatedDigits", None, 0)

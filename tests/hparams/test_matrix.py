@@ -6,8 +6,8 @@ import pytest
 
 from dgproto_algo import UserError
 from dgproto_algo.cli.main import main
-from dgproto_algo.hparams import resolve
 from dgproto_algo.results import collect
+from dgproto_algo.spec.resolve import resolve
 from tests.support import read_csv, train, train_flags
 
 MATRIX = [[0.5, 0.5, 0.0], [0.0, 1.0, 0.0], [0.0, 0.0, 1.0]]

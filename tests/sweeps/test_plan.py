@@ -4,20 +4,20 @@ import json
 import pytest
 
 from dgproto_algo.cli.main import main as dgproto
-from dgproto_algo.results import paper
-from dgproto_algo.results.ensemble import ensemble_name
-from dgproto_algo.runs.config import RunConfig
+from dgproto_algo.reporting import paper
+from dgproto_algo.spec.run import RunSpec
+from dgproto_algo.workflows.ensemble import ensemble_name
 from sweeps.cli import main
 from sweeps.grid import load_grid, shipped_grids
 from sweeps.plan import make_plan
-from tests.results.fakes import write_run
+from tests.reporting.fakes import write_run
 from tests.support import ROOT, fresh_domainbed
 
 MINIMAL = 'datasets = ["Debug28"]\nalgorithms = ["ERM", "ProtoCollab"]\ntrials = 1\n'
 
 
 def plan_of(grid, overrides=(), **base):
-    return make_plan(load_grid(str(grid)), RunConfig(**base), dict(overrides))
+    return make_plan(load_grid(str(grid)), RunSpec(**base), dict(overrides))
 
 
 @pytest.fixture
@@ -30,21 +30,19 @@ def grid(tmp_path):
 
 
 def test_our_copy_of_the_papers_figures_is_whole(shared):
-    ours = ROOT / "dgproto_algo" / "results" / "paper_results.csv"
+    ours = ROOT / "dgproto_algo" / "reporting" / "paper_results.csv"
     assert ours.read_bytes() == (shared / "reference" / "paper_results.csv").read_bytes()
 
 
 def pretend_to_run(plan):
     for job in plan.jobs.values():
-        write_run(job.folder.path, job.config, job.hparams)
+        write_run(job.folder.path, job.spec, job.hparams)
     for path, jobs in plan.ensembles.items():
         members = [
-            {"run": f"../{job.name}", "args": job.config.as_args(), "hparams": job.hparams}
+            {"run": f"../{job.name}", "args": job.spec.as_args(), "hparams": job.hparams}
             for job in jobs
         ]
-        config = RunConfig(
-            **jobs[0].config.as_args() | {"algorithm": ensemble_name(["ERM"], "eoa")}
-        )
+        config = RunSpec(**jobs[0].config.as_args() | {"algorithm": ensemble_name(["ERM"], "eoa")})
         eoa = {"eoa": {"val_acc": 0.5, "id_acc": 0.5, "ood_acc": 0.5}}
         write_run(path, config, jobs[0].hparams, members=members, selections=eoa)
 
@@ -54,7 +52,7 @@ def test_paper_covers_every_cell_of_the_papers_tables(tmp_path, capsys):
     plan = plan_of("paper", output_dir=str(tmp_path))
     assert (len(plan.jobs), len(plan.ensembles)) == (816, 24)
     pretend_to_run(plan)
-    with (ROOT / "dgproto_algo" / "results" / "paper_results.csv").open() as file:
+    with (ROOT / "dgproto_algo" / "reporting" / "paper_results.csv").open() as file:
         printed = list(csv.DictReader(file))
     for table in paper.TITLES:
         words = ["collect", "--input_dir", str(tmp_path), "--table", str(table), "--paper"]
@@ -64,9 +62,7 @@ def test_paper_covers_every_cell_of_the_papers_tables(tmp_path, capsys):
         assert sorted(cell["paper_mean"] for cell in cells) == sorted(expected)
         assert all(cell["n"] == 3 and not cell["recipe"] and not cell["missing"] for cell in cells)
         own = plan_of(f"table{table}", output_dir=str(tmp_path))
-        folders = {job.config.output_dir for job in own.jobs.values()} | set(
-            map(str, own.ensembles)
-        )
+        folders = {job.spec.output_dir for job in own.jobs.values()} | set(map(str, own.ensembles))
         assert {run for cell in cells for run in cell["runs"]} <= folders
         dgproto(words)
         body = [line for line in capsys.readouterr().out.splitlines() if "(3)" in line]
@@ -108,7 +104,7 @@ def test_identity_follows_settings_and_not_places_or_spellings(grid):
 
 def test_pairs_and_the_random_search(grid):
     jobs = plan_of(grid(MINIMAL + 'test_envs = "pairs"\nn_hparams = 2')).jobs.values()
-    assert len(jobs) == 2 * 6 * 2 and all(job.config.eval_all for job in jobs)
+    assert len(jobs) == 2 * 6 * 2 and all(job.spec.eval_all for job in jobs)
     assert len({job.hparams["lr"] for job in jobs}) == 2
 
 

@@ -6,7 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from dgproto_algo import ERM, default_hparams
-from dgproto_algo.callbacks.swad import Swad
+from dgproto_algo.training.callbacks.swad import Swad
 from tests.support import fresh_domainbed, minibatches
 
 STEPS = 4

@@ -8,12 +8,13 @@ import pytest
 import torch
 from PIL import Image
 
-from dgproto_algo.callbacks import cleaner
-from dgproto_algo.catalog import ALGORITHMS
 from dgproto_algo.cli.main import main
 from dgproto_algo.data.feed import Feed
-from dgproto_algo.runs.files import RunFolder
-from dgproto_algo.training import run, speed
+from dgproto_algo.spec.catalog import ALGORITHMS
+from dgproto_algo.store.folder import RunFolder
+from dgproto_algo.training import preparation as run
+from dgproto_algo.training import speed
+from dgproto_algo.training.callbacks import cleaner
 from tests.support import NOISE, contents, read_csv, train, train_flags, write_folders
 from tests.training.test_resume import assert_same_run, signal_at
 

@@ -10,7 +10,8 @@ import torch
 import dgproto_algo as dg
 from benchmarks import gpu_check, gpu_steps
 from dgproto_algo.cli.main import main
-from dgproto_algo.training import devices, precision, run
+from dgproto_algo.training import devices, precision
+from dgproto_algo.training import preparation as run
 from sweeps import cli, worker
 from sweeps.launchers import Options, local
 from tests.fake_gpu import fake_gpu
@@ -94,7 +95,7 @@ def test_a_lack_of_memory_is_explained_outside_the_loop(error, tmp_path, monkeyp
     monkeypatch.setattr(run.Run, "build", raising(error))
     with pytest.raises(Exception, match="the GPU is out of memory"):
         dg.train(output_dir=tmp_path / "b")
-    monkeypatch.setattr("dgproto_algo.inference.loading.load_model", raising(error))
+    monkeypatch.setattr("dgproto_algo.workflows.loading.load_model", raising(error))
     assert main(["suspects", str(tmp_path / "a")]) == 1
     assert "the GPU is out of memory" in capsys.readouterr().err
 

@@ -5,9 +5,9 @@ import signal
 import pytest
 import torch
 
-from dgproto_algo.catalog import ALGORITHMS
 from dgproto_algo.cli.main import main
-from dgproto_algo.training.tensorfiles import load_state
+from dgproto_algo.spec.catalog import ALGORITHMS
+from dgproto_algo.store.tensors import load_state
 from tests.fake_gpu import fake_gpu
 from tests.support import (
     EXAMPLES,

@@ -7,9 +7,9 @@ from torch.optim import lr_scheduler
 from torch.testing import assert_close
 
 from dgproto_algo import ERM, algorithm_class
+from dgproto_algo.algorithms.optimizers import lr_factor
 from dgproto_algo.cli.main import main
-from dgproto_algo.hparams import default_hparams, resolve
-from dgproto_algo.optimizers import lr_factor
+from dgproto_algo.spec.resolve import default_hparams, resolve
 from tests.support import minibatches, signal_at, train, train_flags
 
 OPTIONS = {"dataset": "Debug28", "save_model_every_checkpoint": True}

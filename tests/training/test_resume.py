@@ -11,10 +11,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from dgproto_algo.catalog import ALGORITHMS
 from dgproto_algo.cli.main import main
-from dgproto_algo.runs.files import RunFolder
-from dgproto_algo.training import resume, tensorfiles
+from dgproto_algo.spec.catalog import ALGORITHMS
+from dgproto_algo.store import tensors as tensorfiles
+from dgproto_algo.store.folder import RunFolder
+from dgproto_algo.training import resume
 from dgproto_algo.training.loop import Trainer
 from tests.support import NOISE, contents, read_lines, signal_at, train, train_flags, write_folders
 

@@ -6,12 +6,13 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from dgproto_algo import algorithm_class
-from dgproto_algo.catalog import ALGORITHMS
 from dgproto_algo.cli.main import main
 from dgproto_algo.data import augment
-from dgproto_algo.training import runner, speed
+from dgproto_algo.spec.catalog import ALGORITHMS
+from dgproto_algo.training import speed
 from dgproto_algo.training.graph import GraphedStep
 from dgproto_algo.training.weights import trainable
+from dgproto_algo.workflows import train as runner
 from tests.support import NOISE, minibatches, read_lines, train, train_flags, write_folders
 
 CASES = [(name, {}) for name in ALGORITHMS] + [

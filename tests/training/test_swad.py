@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from dgproto_algo.baselines.erm import ERM
-from dgproto_algo.callbacks.eoa import MovingAverage
-from dgproto_algo.callbacks.swad import Swad
+from dgproto_algo.algorithms.baselines.erm import ERM
+from dgproto_algo.training.callbacks.eoa import MovingAverage
+from dgproto_algo.training.callbacks.swad import Swad
 from dgproto_algo.training.finish import refresh_batch_norm
 from dgproto_algo.training.loop import Trainer
 from dgproto_algo.training.weights import Best, snapshot

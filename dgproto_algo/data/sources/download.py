@@ -12,11 +12,11 @@ from typing import Any
 
 from filelock import FileLock
 
-from dgproto_algo.catalog import DATASETS, differences_from_official
 from dgproto_algo.data.sources.archives import unpack
 from dgproto_algo.data.sources.layout import layout_below, read_layout
 from dgproto_algo.data.table import ImageTable
 from dgproto_algo.errors import DgprotoError, UserError, warn
+from dgproto_algo.spec.catalog import DATASETS, differences_from_official
 
 _HUB_URL = re.compile(
     r"(?P<endpoint>.+?)/datasets/(?P<repo_id>.+?)/resolve/(?P<revision>\w+)/(?P<filename>.+)"

@@ -14,8 +14,8 @@ from dgproto_algo.caveats import caveat
 from dgproto_algo.data.sources.layout import in_official_order
 from dgproto_algo.data.table import ONE_DOMAIN, SPLITS, ImageTable, split_named
 from dgproto_algo.errors import UserError, nearest, some, warn
-from dgproto_algo.registry import dataset_info
-from dgproto_algo.runs.source import COLUMNS, SourceFlags
+from dgproto_algo.spec.flags import COLUMNS, SourceFlags
+from dgproto_algo.spec.registry import dataset_info
 from dgproto_algo.text import name_key
 
 

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from dgproto_algo.catalog import DATASETS
 from dgproto_algo.data.dataset import DomainData, Indices
 from dgproto_algo.errors import UserError
-from dgproto_algo.hparams import seed_hash
+from dgproto_algo.hparams.spec import seed_hash
+from dgproto_algo.spec.catalog import DATASETS
 
 Images = NDArray[np.uint8]
 Domain = tuple[Images, Indices]

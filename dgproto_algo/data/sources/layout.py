@@ -5,15 +5,12 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import TypeVar
 
-from dgproto_algo.catalog import DATASETS, DatasetInfo
 from dgproto_algo.caveats import caveat
 from dgproto_algo.data.sources.files import Folder, Scan
 from dgproto_algo.data.table import ONE_DOMAIN, ImageTable, split_named
 from dgproto_algo.errors import UserError, some, warn
-from dgproto_algo.moved import forwarding
+from dgproto_algo.spec.catalog import DATASETS, DatasetInfo
 from dgproto_algo.text import name_key
-
-__getattr__ = forwarding(__name__)
 
 Value = TypeVar("Value")
 

@@ -12,7 +12,7 @@ import pandas as pd
 from dgproto_algo.data.sources.frames import chosen_columns, table_of
 from dgproto_algo.data.table import SPLITS, ImageTable, split_named
 from dgproto_algo.errors import UserError
-from dgproto_algo.runs.source import SourceFlags
+from dgproto_algo.spec.flags import SourceFlags
 from dgproto_algo.text import name_key, read_text
 
 _TITLE_ROWS = 50  # the most that may stand above the headings

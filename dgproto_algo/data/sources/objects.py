@@ -19,7 +19,7 @@ from dgproto_algo.data.sources.frames import chosen_columns, table_of
 from dgproto_algo.data.table import ImageTable, split_named
 from dgproto_algo.errors import UserError
 from dgproto_algo.hparams.spec import plain
-from dgproto_algo.runs.source import SourceFlags
+from dgproto_algo.spec.flags import SourceFlags
 
 
 @dataclasses.dataclass(frozen=True)

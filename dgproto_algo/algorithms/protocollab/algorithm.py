@@ -1,0 +1,96 @@
+"""ProtoCollab's objective, Eq. 13."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dgproto_algo.algorithms.base import Algorithm, Terms, joined
+from dgproto_algo.algorithms.batch import Batch
+from dgproto_algo.algorithms.protocollab import attention
+from dgproto_algo.algorithms.protocollab.cbam import CBAM
+from dgproto_algo.algorithms.protocollab.hparams import DEFAULTS, MAIN_LOSS_KEYS
+from dgproto_algo.algorithms.protocollab.main_loss import MainLoss
+from dgproto_algo.algorithms.protocollab.margin import margin_loss
+from dgproto_algo.algorithms.protocollab.prototypes import PrototypeAlignment
+from dgproto_algo.backbones import pool
+from dgproto_algo.hparams.spec import Hparams
+from dgproto_algo.spec.registry import register_algorithm
+
+# Eq. 1 and 3 are sums, weighted for the paper's 3 × 8 images. Other batches are scaled to that.
+PAPER_BATCH = 24
+
+
+@register_algorithm
+class ProtoCollab(Algorithm):
+    """Margin ranking, prototype alignment and collaborative attention on one backbone pass.
+
+    In the paper's letters, ``featurizer`` is g, ``head`` is h and ``cbam`` is A.
+    """
+
+    needs_images = False
+    batch_dependent = False
+    defaults = DEFAULTS
+    backbone_losses = ("lambda_align",)
+
+    @classmethod
+    def checked_hparams(cls, hparams: Hparams) -> Hparams:
+        """Put the other main losses' keys at their defaults, so that equal runs share a row."""
+        idle = [keys for name, keys in MAIN_LOSS_KEYS.items() if name != hparams["main_loss"]]
+        return hparams | {key.name: key.default for keys in idle for key in keys}
+
+    def build(self) -> None:
+        width = self.featurizer.n_outputs
+        self.cbam = CBAM(width)
+        self.alignment = PrototypeAlignment(
+            width, self.hparams["proj_dim"], self.num_classes, self.hparams["proj_init_scale"]
+        )
+        self.main_loss = MainLoss(self.hparams, self.num_classes)
+
+    def prepare(self, num_images: int, num_steps: int) -> None:
+        self.main_loss = MainLoss(self.hparams, self.num_classes, num_images)
+
+    def predict(self, x: Tensor) -> Tensor:
+        return self.head(self.cbam(self.featurizer(x)))
+
+    def objective(self, minibatches: Batch) -> Terms:
+        hp = self.hparams
+        x, y = joined(minibatches)
+        z = self.featurizer(x)
+        logits = self.head(self.cbam(z))
+        scale = PAPER_BATCH / len(y)
+
+        terms = {"loss_main": self.main_loss(logits, y, minibatches)}  # Eq. 12
+        loss = terms["loss_main"]
+        if hp["lambda_margin"]:
+            terms["loss_margin"] = scale * margin_loss(logits, y, hp["margin"], hp["top_k"])
+            loss = loss + hp["lambda_margin"] * terms["loss_margin"]
+        if hp["lambda_align"]:
+            terms["loss_align"] = scale * self.alignment(pool(z), y)
+            terms["proto_dist"] = self.alignment.spread()
+            loss = loss + hp["lambda_align"] * terms["loss_align"]
+        if hp["lambda_collab"]:
+            terms |= self.collaborative_terms(z, y, attention.negative_labels(y, self.num_classes))
+            loss = loss + hp["lambda_collab"] * terms["loss_collab"]
+        return {"loss": loss, **terms}  # Eq. 13
+
+    def collaborative_terms(self, z: Tensor, y: Tensor, y_neg: Tensor) -> Terms:
+        hp = self.hparams
+        m_pos, m_neg = self.masks(z, [y, y_neg])
+        pos = F.cross_entropy(self.head(z * attention.dilate(m_pos)), y)  # Eq. 8
+        if not hp["lambda_neg"]:
+            return {"loss_collab": pos, "loss_pos": pos}
+        z_neg = z * ((m_neg + 1 - m_pos) / 2)  # Eq. 10
+        neg = attention.negative_loss(self.head(self.cbam(z_neg)), y_neg, hp["neg_loss"])  # Eq. 9
+        return {"loss_collab": pos + hp["lambda_neg"] * neg, "loss_pos": pos, "loss_neg": neg}
+
+    def masks(self, z: Tensor, labels: list[Tensor]) -> list[Tensor]:
+        """Return the mask of Eq. 4 and 5 for each label vector. Dropout plays no part in them."""
+        percentile, attended = self.hparams["percentile"], self.hparams["attention_grad"] != "head"
+        if isinstance(self.classifier, nn.Linear) and not attended:
+            positions = z.shape[2] * z.shape[3]
+            table = attention.linear_masks(self.classifier.weight, percentile, positions)
+            return [table[y] for y in labels]
+
+        def logits_of(z: Tensor) -> Tensor:
+            return self.classifier(pool(self.cbam(z) if attended else z))
+
+        return attention.gradient_masks(logits_of, z, labels, percentile)

@@ -1,5 +1,0 @@
-"""Find wrong labels from features alone. ``docs/cleaning.md`` explains the method."""
-
-from dgproto_algo.cleaning.verdict import Verdict, judge
-
-__all__ = ["Verdict", "judge"]

@@ -1,0 +1,61 @@
+"""Judge labels by features that the user computed."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from dgproto_algo.detection.verdict import judge
+from dgproto_algo.errors import UserError
+
+
+def find_wrong_labels(
+    features: Any, labels: Any, domains: Any = None, groups: Any = None
+) -> pd.DataFrame:
+    """Return ``score``, ``flagged`` and ``suggested`` for each row of ``features``, in order.
+
+    ``labels``, ``domains`` and ``groups`` may be numbers or names. The rows of one group do not
+    vouch for each other.
+    """
+    try:
+        x = torch.tensor(np.asarray(_on_host(features), np.float32))
+    except (TypeError, ValueError) as error:
+        raise UserError(f"features must be an array of numbers: {error}") from error
+    if x.ndim != 2 or not x.shape[1] or len(x) < 2:
+        raise UserError(f"features must be [images, width], with 2 rows or more, not {[*x.shape]}")
+    if not x.isfinite().all():
+        row = int((~x.isfinite()).any(dim=1).nonzero()[0])
+        raise UserError(f"the features of row {row} are NaN or infinite")
+    y, names = _numbered("labels", labels, len(x))
+    if len(names) < 2:
+        raise UserError("labels must have at least 2 classes")
+    verdict = judge(
+        x,
+        y,
+        torch.zeros_like(y) if domains is None else _numbered("domains", domains, len(x))[0],
+        len(names),
+        None if groups is None else _numbered("groups", groups, len(x))[0],
+    )
+    columns = {"score": verdict.score.numpy(), "flagged": verdict.flagged.numpy()}
+    index = labels.index if isinstance(labels, pd.Series) else None
+    return pd.DataFrame(
+        columns | {"suggested": np.asarray(names)[verdict.suggested.numpy()]}, index
+    )
+
+
+def _on_host(values: Any) -> Any:
+    if not isinstance(values, Tensor):
+        return values
+    return (values.float() if values.is_floating_point() else values).numpy(force=True)
+
+
+def _numbered(name: str, values: Any, count: int) -> tuple[Tensor, Any]:
+    values = _on_host(values)
+    if np.shape(values) != (count,):
+        raise UserError(f"{name} must be [{count}], one for each image, not {[*np.shape(values)]}")
+    numbers, names = pd.Series(values).factorize(sort=True)
+    if (numbers < 0).any():
+        raise UserError(f"{name} is missing in row {numbers.argmin()}")
+    return torch.from_numpy(numbers.astype(np.int64)), names

@@ -1,0 +1,102 @@
+"""Our algorithms as subclasses of a checkout's ``Algorithm``, on the backbones that it uses."""
+
+import functools
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from dgproto_algo.caveats import caveat
+from dgproto_algo.domainbed import script
+from dgproto_algo.errors import UserError, warn
+from dgproto_algo.hparams.spec import Hparams
+from dgproto_algo.spec.catalog import ALGORITHMS
+from dgproto_algo.spec.plugins import is_built_in
+from dgproto_algo.spec.registry import find_algorithm, has_algorithm
+from dgproto_algo.spec.resolve import domainbed_backbone
+
+
+def extend(module: ModuleType) -> None:
+    """Add the names it lacks. ``ALGORITHMS`` is its sweep's default, so that stays as it is."""
+    for name in [name for name, home in ALGORITHMS.items() if is_built_in(home)]:
+        _add(name, module)
+    theirs = module.get_algorithm_class
+
+    @functools.wraps(theirs)
+    def get_algorithm_class(algorithm_name: str) -> Any:
+        _add(algorithm_name, module)  # a plugin may have been imported since
+        return theirs(algorithm_name)
+
+    vars(module)["get_algorithm_class"] = get_algorithm_class
+
+
+def _add(name: str, module: ModuleType) -> bool:
+    """Add the algorithm if it is registered and the checkout lacks it. Say if it is one of ours."""
+    if name not in vars(module) and has_algorithm(name):
+        setattr(module, name, _derive(find_algorithm(name), module))
+    added = getattr(vars(module).get(name), "added_by_dgproto", False)
+    if name in ALGORITHMS and not added and not is_built_in(ALGORITHMS[name]):
+        raise UserError(f"the algorithm name {name!r} is in use by DomainBed; choose another")
+    return added
+
+
+def is_ours(name: str) -> bool:
+    """Say whether the checkout's algorithm of that name is one that we added."""
+    return has_algorithm(name) and _add(name, import_module("domainbed.algorithms"))
+
+
+def _derive(ours: Any, module: ModuleType) -> type:
+    from dgproto_algo.backbones import Backbone
+
+    def __init__(
+        self: Any, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Hparams
+    ) -> None:
+        ours.__init__(self, input_shape, num_classes, num_domains, _follow(input_shape, hparams))
+        if script.running("train"):
+            print(f"Backbone: {self.featurizer.origin}")
+            script.record_revision("algorithm", self.revision)
+            script.record_plugins(base for base in ours.__mro__ if hasattr(base, "revision"))
+            self.prepare(*script.run_size())
+            self.warn_of_idle_losses()
+            if (self.featurizer.mean, self.featurizer.std) != (Backbone.mean, Backbone.std):
+                caveat(
+                    "DomainBed's loop normalises photographs as for ImageNet, which these weights "
+                    "do not expect; `dgproto train` follows the backbone"
+                )
+
+    members = {"__init__": __init__, "__module__": module.__name__, "__doc__": ours.__doc__}
+    return type(ours.name, (ours, module.Algorithm), members | {"added_by_dgproto": True})
+
+
+def _follow(input_shape: Sequence[int], hparams: Hparams) -> Hparams:
+    """Return ``hparams`` for the network and the weights that DomainBed's own algorithms get."""
+    followed = {**hparams, "resnet18": False, "resnet50_augmix": False}
+    if "backbone" in hparams:
+        return followed
+    if hparams.get("vit"):
+        raise UserError("our algorithms do not take DomainBed's vit key; name a backbone instead")
+    followed["backbone"] = name = domainbed_backbone(input_shape[-1], hparams)
+    if name.endswith("ram_in1k") and hparams.get("resnet18"):
+        warn('as in DomainBed, resnet18 gives a ResNet-50 unless you add "resnet50_augmix": false')
+    if name.endswith("tv_in1k") and hparams.get("pretrained", True) and not hparams.get("weights"):
+        followed["weights"] = str(_torchvision_file(name.partition(".")[0]))
+    return followed
+
+
+def _torchvision_file(architecture: str) -> Path:
+    """Return the file from which DomainBed loads torchvision's weights, fetching it if need be."""
+    import torch
+    from torchvision.models import get_model_weights
+
+    weights = get_model_weights(architecture)["IMAGENET1K_V1"]
+    path = Path(torch.hub.get_dir(), "checkpoints", weights.url.rpartition("/")[2])
+    if not path.exists():
+        try:
+            weights.get_state_dict(check_hash=True)
+        except (OSError, RuntimeError) as error:
+            raise UserError(
+                f"cannot download {weights.url}; save it as {path}, or give a local file with "
+                """--hparams '{"weights": "/path/to/file"}'"""
+            ) from error
+    return path

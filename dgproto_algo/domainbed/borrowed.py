@@ -1,0 +1,103 @@
+"""A checkout's other algorithms (IRM, DANN, ...) in our runner: their classes and settings."""
+
+import os
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from dgproto_algo.domainbed.hook import is_checkout
+from dgproto_algo.errors import UserError, nearest, unknown
+from dgproto_algo.hparams.shared import OPTIMISER_OPTIONS
+from dgproto_algo.hparams.spec import Hparams, plain
+from dgproto_algo.spec.catalog import ALGORITHMS
+from dgproto_algo.spec.registry import has_algorithm
+from dgproto_algo.spec.resolve import apply_overrides, declared_for, declared_values, search_seed
+from dgproto_algo.spec.run import RunSpec
+
+_THEIR_BACKBONE_KEYS = ("vit", "dinov2", "vit_attn_tune")
+
+
+def recipe(spec: RunSpec) -> tuple[Hparams, Any]:
+    """Return a checked run's hyper-parameters and, unless the algorithm is ours, its factory."""
+    if has_algorithm(spec.algorithm):
+        return spec.resolved_hparams(), None
+    algorithms = _checkout_algorithms()
+    if algorithms is None:
+        error = unknown("algorithm", spec.algorithm, ALGORITHMS)
+        if nearest(spec.algorithm, ALGORITHMS, cutoff=0.8):
+            raise error
+        raise UserError(
+            f"{error} (yours need --plugin; DomainBed's others need a checkout in DOMAINBED_DIR)"
+        )
+    theirs = getattr(algorithms, spec.algorithm, None)
+    abstract = spec.algorithm == "Algorithm" or spec.algorithm.startswith("Abstract")
+    if abstract or not (isinstance(theirs, type) and issubclass(theirs, algorithms.Algorithm)):
+        raise unknown("algorithm", spec.algorithm, {*ALGORITHMS, *algorithms.ALGORITHMS})
+    if spec.compile or spec.cuda_graph:
+        raise UserError(f"--compile and --cuda_graph are for our algorithms, not {theirs.__name__}")
+
+    from dgproto_algo.domainbed.adapter import adapted
+
+    return _hparams(spec), adapted(theirs)
+
+
+def own_keys(algorithm: str) -> set[str]:
+    """Return the hyper-parameters that this algorithm has and ERM lacks."""
+    if has_algorithm(algorithm):
+        return {hparam.name for hparam in declared_for(algorithm) if hparam.algorithm}
+    keys = recipe(RunSpec(algorithm=algorithm).checked())[0].keys()
+    return keys - _registry().default_hparams("ERM", "PACS") - declared_values("ERM", "PACS").keys()
+
+
+def _registry() -> ModuleType:
+    return import_module("domainbed.hparams_registry")
+
+
+def _checkout_algorithms() -> ModuleType | None:
+    """Import them from the path, or else from ``DOMAINBED_DIR`` or the working directory."""
+    spec = find_spec("domainbed")
+    if not (spec and is_checkout(spec.submodule_search_locations)):
+        folders = filter(None, [os.environ.get("DOMAINBED_DIR"), str(Path.cwd())])
+        root = next((f for f in folders if is_checkout([str(Path(f, "domainbed"))])), None)
+        if root is None:
+            return None
+        sys.path.append(root)
+        for name in [name for name in sys.modules if name.partition(".")[0] == "domainbed"]:
+            del sys.modules[name]  # the stand-in
+    try:
+        return import_module("domainbed.algorithms")
+    except ImportError as error:
+        raise UserError(f"DomainBed cannot be imported: {error}") from error
+
+
+def _hparams(spec: RunSpec) -> Hparams:
+    """Take the paper's recipe, and from DomainBed what it sets apart for this algorithm."""
+    assert spec.dataset is not None
+    registry = _registry()
+    seed = search_seed(spec.hparams_seed, spec.trial_seed)
+    dataset = "RotatedMNIST" if spec.dataset == "RotatedDigits" else spec.dataset
+    theirs, erm = (
+        registry.default_hparams(name, dataset)
+        if seed is None
+        else registry.random_hparams(name, dataset, seed)
+        for name in (spec.algorithm, "ERM")
+    )
+    hparams = declared_values(spec.algorithm, spec.dataset, seed)
+    for name, value in theirs.items():
+        if name not in _THEIR_BACKBONE_KEYS and (name not in hparams or value != erm.get(name)):
+            hparams[name] = plain(value)
+    overrides = spec.overrides
+    for name in overrides.keys() & hparams.keys():
+        if _kind(overrides[name]) != _kind(hparams[name]) and name in theirs:
+            raise UserError(f"{name} must be like its default, {hparams[name]!r}")
+    for name in overrides.keys() & {*OPTIMISER_OPTIONS}:
+        if overrides[name] != hparams[name]:
+            raise UserError(f"DomainBed's {spec.algorithm} has its own optimiser; drop {name}")
+    return apply_overrides(hparams, spec.algorithm, spec.dataset, overrides)
+
+
+def _kind(value: object) -> type:
+    return float if type(value) is int else type(value)

@@ -1,0 +1,91 @@
+"""An import hook that acts when ``domainbed`` is imported, and costs nothing until then.
+
+If that import finds a DomainBed checkout, three of its modules are extended once they have run.
+If it finds nothing, it gets the stand-in. A start-up file runs this module in every interpreter
+of the environment, so at the top it imports only what Python has already loaded.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+# Each module of a checkout that we extend, and our module whose extend() does it.
+EXTENSIONS = {
+    "domainbed.algorithms": "dgproto_algo.domainbed.algorithms",
+    "domainbed.datasets": "dgproto_algo.domainbed.datasets",
+    "domainbed.hparams_registry": "dgproto_algo.domainbed.hparams",
+}
+
+
+def is_checkout(package_path: "Sequence[str] | None") -> bool:
+    """Tell DomainBed's package from the stand-in, an unrelated fork, or a folder of data."""
+    return _holds(
+        package_path, "algorithms.py", "datasets.py", "hparams_registry.py", "lib/misc.py"
+    )
+
+
+def _holds(package_path: "Sequence[str] | None", *files: str) -> bool:
+    return any(
+        all(os.path.isfile(os.path.join(folder, file)) for file in files)  # noqa: PTH113, PTH118
+        for folder in package_path or ()
+    )
+
+
+class _ExtendingLoader:
+    """Runs a module with its own loader, and then our extension."""
+
+    def __init__(self, loader: "Any", extension: str) -> None:
+        self._loader, self._extension = loader, extension
+
+    def exec_module(self, module: "ModuleType") -> None:
+        from importlib import import_module
+
+        assert module.__spec__ is not None
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        import_module(self._extension).extend(module)
+
+    def __getattr__(self, name: str) -> "Any":
+        return getattr(self._loader, name)
+
+
+class Finder:
+    def find_spec(
+        self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
+    ) -> "ModuleSpec | None":
+        if name == "domainbed":
+            spec = self._others_spec(name, path)
+            # A folder without __init__.py has no origin: ./domainbed/data, but also SWAD's fork.
+            if spec and (
+                spec.origin or _holds(spec.submodule_search_locations, "hparams_registry.py")
+            ):
+                return spec
+            return _stand_in_spec()
+        if name in EXTENSIONS and is_checkout(path) and (spec := self._others_spec(name, path)):
+            spec.loader = _ExtendingLoader(spec.loader, EXTENSIONS[name])  # type: ignore[assignment]
+            return spec
+        return None
+
+    def _others_spec(self, name: str, path: "Sequence[str] | None") -> "ModuleSpec | None":
+        others = (f for f in sys.meta_path if f is not self and hasattr(f, "find_spec"))
+        return next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
+
+
+def _stand_in_spec() -> "ModuleSpec | None":
+    from importlib.util import spec_from_file_location
+    from pathlib import Path
+
+    return spec_from_file_location("domainbed", Path(__file__).parent / "standin" / "__init__.py")
+
+
+def install() -> None:
+    """Put the hook in place, once, unless ``DGPROTO_NO_HOOK`` is set."""
+    switched_off = os.environ.get("DGPROTO_NO_HOOK", "") not in ("", "0")
+    if not switched_off and not any(isinstance(finder, Finder) for finder in sys.meta_path):
+        sys.meta_path.insert(0, Finder())

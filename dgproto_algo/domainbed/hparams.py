@@ -1,0 +1,131 @@
+"""Our hyper-parameters in a checkout's registry, and the check of ``--hparams`` in its loop."""
+
+import argparse
+import contextlib
+import json
+import sys
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+from dgproto_algo import __version__
+from dgproto_algo.data.sources.layout import dataset_root
+from dgproto_algo.domainbed import script
+from dgproto_algo.domainbed.algorithms import is_ours
+from dgproto_algo.errors import UserError, nearest, unknown, warn
+from dgproto_algo.hparams.spec import Hparams, Scope, plain
+from dgproto_algo.spec.catalog import ALGORITHMS, DATASETS
+from dgproto_algo.spec.owners import all_hparams, common_hparams, hparams_of
+from dgproto_algo.spec.resolve import GIVEN_TWICE, asks_for_noise, check_overrides, parse_overrides
+from dgproto_algo.spec.run import held_out_indices
+from dgproto_algo.store.declared import declared_now
+
+
+def our_keys() -> list[str]:
+    return [name for name, hparam in all_hparams().items() if hparam.scope != Scope.DOMAINBED]
+
+
+def extend(registry: ModuleType) -> None:
+    original = registry._hparams
+
+    def _hparams(algorithm: str, dataset: str, random_seed: int) -> dict[str, tuple[Any, Any]]:
+        # The registry knows its small-image datasets by name.
+        like = "RotatedMNIST" if dataset == "RotatedDigits" else dataset
+        pairs = original(algorithm, like, random_seed)
+        if is_ours(algorithm):
+            pairs = {name: (default, plain(drawn)) for name, (default, drawn) in pairs.items()}
+            common = common_hparams()
+            for name, hparam in hparams_of(algorithm).items():
+                if hparam != common.get(name):  # its own key, or its own default for a common one
+                    default = hparam.variant(algorithm, dataset).default
+                    if hparam.scope == Scope.RUNNER:
+                        check_in_domainbed(algorithm, {name: default}, pairs)
+                    pairs[name] = default, hparam.draw(algorithm, dataset, random_seed)
+        if args := script.train_args():
+            _check_run(args, pairs)
+        return pairs
+
+    vars(registry)["_hparams"] = _hparams
+
+
+def check_in_domainbed(algorithm: str, overrides: Hparams, registered: Mapping[str, Any]) -> None:
+    """Refuse what is misspelt or invalid, and what DomainBed's loop would silently ignore."""
+    # One --hparams serves a whole sweep, so another algorithm's own keys may be among them.
+    known = all_hparams()
+    check_overrides(algorithm, overrides, [*registered, *known])
+    for name, value in overrides.items():
+        hparam = known.get(name)
+        if hparam is None or name in registered:
+            continue
+        if value == hparam.default and name != "backbone":  # its default backbone is another
+            continue
+        for_ours_only = hparam.scope == Scope.ALGORITHM and not hparam.algorithm
+        if hparam.scope == Scope.RUNNER or (for_ours_only and not is_ours(algorithm)):
+            raise UserError(
+                f"DomainBed's loop cannot honour {name} for {algorithm}; "
+                "run `dgproto train` with the same flags"
+            )
+        if hparam.algorithm:
+            warn(f"{name} belongs to {hparam.algorithm} and has no effect on {algorithm}")
+
+
+def _check_run(args: argparse.Namespace, registered: Mapping[str, Any]) -> None:
+    """Check a run that uses any of our names or keys. Any other is left exactly as it was."""
+    overrides: Hparams = {}
+    given = _hparams_flags() or [args.hparams]
+    for text in given:
+        with contextlib.suppress(ValueError, TypeError):  # the script reports what is not JSON
+            overrides |= json.loads(text)
+    strangers = [name for name in overrides if name not in registered]
+    by_plugin = (info := DATASETS.get(args.dataset)) and info.load and not info.generated
+    named = is_ours(args.algorithm) or args.dataset == "RotatedDigits" or by_plugin
+    if not named and not any(name in our_keys() for name in strangers):
+        for name in strangers:
+            if match := nearest(name, our_keys(), cutoff=0.8):
+                warn(f"{name!r} in --hparams has no effect; did you mean {match!r}?")
+        return
+    script.claim_run(args)
+    if len(set(given)) > 1:
+        raise UserError(f"--hparams {GIVEN_TWICE}")
+    check_in_domainbed(args.algorithm, parse_overrides(args.hparams), registered)
+    if args.data_dir is None and not any(word.startswith("--datas") for word in sys.argv):
+        args.dataset = "RotatedDigits"  # its default, RotatedMNIST, would fail without a folder
+        print("Neither --dataset nor --data_dir is given: training on RotatedDigits")
+    _check_names(args)
+    ignored = {*strangers} & {*our_keys()} - {*hparams_of(args.algorithm)}
+    args.dgproto["declared"] = declared_now(args.algorithm, args.dataset, ignored)
+    print(f"Harness: DomainBed's own loop, with the dgproto {__version__} plugin")
+
+
+def _hparams_flags() -> list[str]:
+    """Return every value of ``--hparams``. The script keeps the last one only."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--hparams", action="append", default=[])
+    return parser.parse_known_args()[0].hparams
+
+
+def _check_names(args: argparse.Namespace) -> None:
+    algorithms, datasets = sys.modules["domainbed.algorithms"], sys.modules["domainbed.datasets"]
+    if args.algorithm not in vars(algorithms):
+        raise unknown("algorithm", args.algorithm, [*ALGORITHMS, *algorithms.ALGORITHMS])
+    info = DATASETS.get(args.dataset)
+    if (
+        info
+        and not info.generated
+        and (info.load or not info.domains)
+        and args.dataset not in vars(datasets)
+    ):
+        raise UserError(
+            f"DomainBed's loop has no {args.dataset}; run `dgproto train` with the same flags"
+        )
+    if args.dataset not in vars(datasets):
+        raise unknown("dataset", args.dataset, ["RotatedDigits", *datasets.DATASETS])
+    if args.dataset in DATASETS and DATASETS[args.dataset].folder:
+        dataset_root(args.dataset, args.data_dir)
+    dataset = vars(datasets)[args.dataset]
+    noisy = asks_for_noise(parse_overrides(args.hparams))
+    if noisy and datasets.MultipleDomainDataset not in getattr(dataset, "__mro__", ()):
+        raise UserError(f"noise needs {args.dataset} to be a subclass of MultipleDomainDataset")
+    if domains := getattr(dataset, "ENVIRONMENTS", None):
+        # Labels that are not numbers, so that no index is taken for a name.
+        held_out_indices(args.test_envs, [f"'{name}'" for name in domains])

@@ -1,0 +1,92 @@
+"""What the plugin can learn of the DomainBed script that is running, and how it ends it."""
+
+import argparse
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from dgproto_algo.caveats import record_caveats_in
+from dgproto_algo.errors import DgprotoError, UserError
+from dgproto_algo.spec.plugins import code_digests, load_installed, load_plugins, locate
+
+_INHERITED = "DGPROTO_PLUGINS"
+
+
+def running(script: str) -> bool:
+    """Say whether ``domainbed/scripts/<script>.py`` is the main program."""
+    file = getattr(sys.modules.get("__main__"), "__file__", None) or ""
+    return Path(file).absolute().parts[-3:] == ("domainbed", "scripts", f"{script}.py")
+
+
+def train_args() -> argparse.Namespace | None:
+    """Return the flags of DomainBed's ``train.py``, which keeps them in a global."""
+    return getattr(sys.modules["__main__"], "args", None) if running("train") else None
+
+
+def take_plugin_flags() -> None:
+    """Load ``--plugin``, and hide it from the script. A sweep's children inherit the plugins."""
+    if any(map(running, ("train", "sweep", "collect_results"))):
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        parser.add_argument("--plugin", action="append", default=[])
+        flags, sys.argv[1:] = parser.parse_known_args()
+        report_errors_plainly()
+        if running("train") and any(word.partition("=")[0] == "--recipe" for word in sys.argv):
+            raise UserError(
+                "DomainBed's loop cannot follow --recipe; run `dgproto train` with the same flags"
+            )
+        plugins = [*filter(None, os.environ.get(_INHERITED, "").split(os.pathsep)), *flags.plugin]
+        if plugins:
+            os.environ[_INHERITED] = os.pathsep.join(map(locate, plugins))
+        load_plugins(plugins)
+        load_installed()
+
+
+def run_size() -> tuple[int, int]:
+    """Return the numbers of training images and of steps, once the script has split its data."""
+    main = sys.modules["__main__"]
+    sizes = [len(env) for i, (env, _) in enumerate(main.in_splits) if i not in main.args.test_envs]
+    steps = main.args.steps or main.dataset.N_STEPS
+    vars(main.args).get("dgproto", {}).update(training_images=sum(sizes), steps=steps)
+    return sum(sizes), steps
+
+
+def claim_run(args: argparse.Namespace) -> None:
+    """Mark the run as one that uses something of ours.
+
+    The script copies its flags into every record, so the run's revisions and caveats go there.
+    """
+    args.dgproto = {"format": 1, "revisions": {}, "caveats": [], "plugins": {}}
+    record_caveats_in(args.dgproto["caveats"])
+    report_errors_plainly()
+
+
+def claimed() -> bool:
+    return hasattr(train_args(), "dgproto")
+
+
+def record_revision(part: str, number: int) -> None:
+    if added := getattr(train_args(), "dgproto", None):
+        added["revisions"][part] = [number]
+
+
+def record_plugins(parts: Iterable[Any]) -> None:
+    if added := getattr(train_args(), "dgproto", None):
+        added["plugins"] |= code_digests(parts)
+
+
+def report_errors_plainly() -> None:
+    """Let our own errors end the script with one line and their exit code."""
+    previous = sys.excepthook
+
+    def report(
+        kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        if isinstance(error, DgprotoError):
+            print(f"error: {error}", file=sys.stderr)
+            sys.exit(error.exit_code)
+        previous(kind, error, trace)
+
+    sys.excepthook = report

@@ -1,0 +1,176 @@
+"""The hyper-parameters that all algorithms share. The others are declared beside their owners."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from dgproto_algo.hparams.matrix import TRANSITIONS
+from dgproto_algo.hparams.spec import (
+    BELOW_ONE,
+    FLAG,
+    FRACTION,
+    NON_NEGATIVE,
+    NUMBER,
+    POSITIVE,
+    TEXT,
+    Hparam,
+    Rule,
+    Scope,
+    Variant,
+    choice,
+    integer,
+    one_of,
+    optional,
+    power_of_ten,
+    power_of_two,
+)
+from dgproto_algo.spec.catalog import SMALL_IMAGES
+from dgproto_algo.spec.plugins import load_installed
+
+PAPER_BACKBONE = "resnet50.tv_in1k"
+
+
+def _noise_type(name: Any) -> str:
+    from noise_protocols.registry import REGISTERED
+
+    load_installed()
+    return one_of(*REGISTERED).clean(name)
+
+
+def _range(value: Any) -> list[float]:
+    black, white = (float(NUMBER.clean(end)) for end in value)
+    if black >= white:
+        raise ValueError
+    return [black, white]
+
+
+def _rates(value: Any) -> float | dict[str, float]:
+    """Domains that a mapping leaves out stay clean, so there is one spelling: without zeros."""
+    if not isinstance(value, Mapping):
+        return FRACTION.clean(value)
+    rates = {str(domain): FRACTION.clean(rate) for domain, rate in value.items()}
+    return {domain: rate for domain, rate in sorted(rates.items()) if rate} or 0.0
+
+
+_RATES = Rule(f"{FRACTION.text}, or an object with one for each noisy domain", _rates)
+_SHARES = Rule("a list of numbers from 0 to 1", lambda value: sorted(map(FRACTION.clean, value)))
+_RANGE = Rule("two rising numbers in a list", _range)
+_NOISE_TYPE = Rule(
+    'one of "none", "symm_inc", "symm_exc", "pair", "instance", "matrix" or a plugin\'s',
+    _noise_type,
+)
+
+
+def _scoped(scope: Scope, *hparams: Hparam) -> list[Hparam]:
+    return [replace(hparam, scope=scope) for hparam in hparams]
+
+
+# fmt: off
+_TRAINING = _scoped(
+    Scope.DOMAINBED,
+    Hparam("lr", 5e-5, POSITIVE, "The learning rate.", power_of_ten(-5, -3.5),
+           (Variant(SMALL_IMAGES, 1e-3, power_of_ten(-4.5, -2.5)),)),
+    Hparam("weight_decay", 0.0, NON_NEGATIVE, "The L2 penalty or, with AdamW, the decay.",
+           power_of_ten(-6, -2),
+           (Variant(SMALL_IMAGES, 0.0),)),
+    Hparam("batch_size", 8, integer(1, 10**6), "Images per source domain and step.",
+           power_of_two(3, 5.5),
+           (Variant(SMALL_IMAGES, 64, power_of_two(3, 9)),
+            Variant(("DomainNet",), 8, power_of_two(3, 5)))),
+    Hparam("data_augmentation", True, FLAG, "Augment the training images of image folders."),
+    Hparam("class_balanced", False, FLAG, "Sample each domain's classes equally often."),
+    Hparam("resnet18", False, FLAG, "Short for the backbone `resnet18.tv_in1k`."),
+    Hparam("resnet50_augmix", False, FLAG, "Short for the backbone `resnet50.ram_in1k`."),
+    Hparam("resnet_dropout", 0.0, BELOW_ONE,
+           "Dropout on the pooled features. As in DomainBed, the small CNNs have none.",
+           choice(0.0, 0.1, 0.5)),
+    Hparam("freeze_bn", True, FLAG,
+           "Keep the backbone's batch-norm statistics. Their scales and shifts still train."),
+    Hparam("nonlinear_classifier", False, FLAG, "A three-layer classifier, not a linear one."),
+)
+_TRAINING.append(
+    Hparam("select_by", "accuracy", one_of("accuracy", "balanced"),
+           "The validation figure that selects a checkpoint: accuracy, or the mean over classes.",
+           scope=Scope.RUNNER)
+)
+
+_OPTIMISER = [
+    Hparam("optimizer", "adam", one_of("adam", "adamw", "sgd"), "The optimiser."),
+    Hparam("sgd_momentum", 0.9, BELOW_ONE, "SGD's momentum."),
+    Hparam("head_lr_mult", 1.0, POSITIVE,
+           "The learning rate of everything outside the backbone, as a multiple of `lr`."),
+    *_scoped(
+        Scope.RUNNER,
+        Hparam("lr_schedule", "constant", one_of("constant", "cosine", "step"),
+               "After any warm-up, the rate stays, falls to 0 along a cosine, or falls in steps."),
+        Hparam("lr_milestones", [0.5, 0.75], _SHARES,
+               "The shares of the run at which `step` divides the rate by 10."),
+        Hparam("lr_warmup_steps", 0, integer(0), "Steps over which the rate rises linearly."),
+        Hparam("head_only_steps", 0, integer(0), "Steps before the backbone starts to train."),
+    ),
+]
+
+_BACKBONE = [
+    Hparam("backbone", PAPER_BACKBONE, TEXT,
+           "A timm CNN or ViT, `facebook/dinov2-small` (or `base`, `large`, `giant`), `mnist_cnn` "
+           "(DomainBed's network for 28 px) or the lighter `digits_cnn`.",
+           variants=(Variant(("RotatedDigits",), "digits_cnn"),
+                     Variant(SMALL_IMAGES, "mnist_cnn"))),
+    Hparam("pretrained", True, FLAG, "Start the backbone from its published weights."),
+    Hparam("weights", None, optional(TEXT),
+           "A local `.safetensors` or `.pth` file of backbone weights, used instead of a "
+           "download."),
+    Hparam("weights_part", None, optional(TEXT),
+           "Which network to take from a checkpoint that has several, such as `student`."),
+    Hparam("image_size", 224, integer(16, 2048), "The side to which images are resized.",
+           variants=(Variant(SMALL_IMAGES, 28),), scope=Scope.RUNNER),
+    Hparam("pixel_range", None, optional(_RANGE),
+           "The values of black and white in your images of over 8 bits, such as `[0, 4095]`.",
+           scope=Scope.RUNNER),
+    Hparam("freeze_until", None, optional(TEXT),
+           "Freeze the backbone up to and including this stage: `stem`, a CNN's `layer1` and so "
+           "on, a ViT's `block1` and so on, or `all`."),
+    Hparam("class_token", True, FLAG,
+           "Give the classifier a ViT's class token beside the mean of its patch tokens."),
+    Hparam("map_size", None, optional(integer(1)),
+           "Average the feature map down to at most this side, which shrinks cached features."),
+    Hparam("precision", "default", one_of("default", "fp32", "tf32", "bf16", "auto"),
+           "`default` is PyTorch's and DomainBed's: float32, with TF32 convolutions on recent "
+           "GPUs. `fp32` allows no TF32, and `tf32` also in matrix products. `bf16` runs the "
+           "backbone under autocast; heads, losses and prototypes stay in float32. `auto` is "
+           "`bf16` where the hardware has it, and else `default`.",
+           scope=Scope.RUNNER),
+]
+
+_NOISE = _scoped(
+    Scope.NOISE,
+    Hparam("noise_type", "none", _NOISE_TYPE,
+           "The protocol that corrupts the source domains' training labels."),
+    Hparam("noise_rate", 0.0, _RATES, "The share of the labels that is redrawn."),
+    Hparam("noise_matrix", None, optional(TRANSITIONS),
+           "Your own protocol: row i gives the chance of each label for a redrawn image of class "
+           "i. It implies the type `matrix` and, unless you give one, a rate of 1."),
+    Hparam("noisy_val", False, FLAG, "Corrupt the validation labels too."),
+)
+
+# fmt: on
+
+SHARED_GROUPS = {
+    "Training": _TRAINING,
+    "Optimiser": _OPTIMISER,
+    "Backbone": _BACKBONE,
+    "Label noise": _NOISE,
+}
+SHARED = {hparam.name: hparam for group in SHARED_GROUPS.values() for hparam in group}
+OPTIMISER_OPTIONS = [hparam.name for hparam in _OPTIMISER]
+NOISE_KEYS = [hparam.name for hparam in _NOISE]
+
+
+def is_scheduled(hparams: Mapping[str, Any]) -> bool:
+    """Say whether a learning rate changes during the run."""
+    keys = ("lr_schedule", "lr_warmup_steps", "head_only_steps")
+    return any(hparams.get(key, SHARED[key].default) != SHARED[key].default for key in keys)
+
+
+def shared_defaults(dataset: str) -> dict[str, Any]:
+    return {name: hparam.variant("", dataset).default for name, hparam in SHARED.items()}

@@ -1,1 +1,0 @@
-"""A trained model: loading it, predicting with it and looking inside it."""

@@ -1,5 +1,0 @@
-"""Our hyper-parameters, looked up as in DomainBed. The defaults are the paper's recipe."""
-
-from dgproto_algo.hparams import default_hparams, random_hparams
-
-__all__ = ["default_hparams", "random_hparams"]

@@ -1,0 +1,1 @@
+"""Model selection, tables and plots. Nothing here imports torch."""

@@ -1,1 +1,0 @@
-"""What a run is, and what its folder holds. Nothing here imports torch."""

@@ -1,0 +1,139 @@
+"""What is known of each algorithm, callback and dataset before it is loaded. Plugins add to it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+# The module that registers each class. It is imported when the class is first needed.
+ALGORITHMS = {
+    "ERM": "dgproto_algo.algorithms.baselines.erm",
+    "CORAL": "dgproto_algo.algorithms.baselines.coral",
+    "RSC": "dgproto_algo.algorithms.baselines.rsc",
+    "SagNet": "dgproto_algo.algorithms.baselines.sagnet",
+    "Mixup": "dgproto_algo.algorithms.baselines.mixup",
+    "MixStyle": "dgproto_algo.algorithms.baselines.mixstyle",
+    "ARM": "dgproto_algo.algorithms.baselines.arm",
+    "SAM": "dgproto_algo.algorithms.baselines.sam",
+    "CutMix": "dgproto_algo.algorithms.baselines.cutmix",
+    "MIRO": "dgproto_algo.algorithms.baselines.miro",
+    "SAGM": "dgproto_algo.algorithms.baselines.sagm",
+    "GCE": "dgproto_algo.algorithms.baselines.gce",
+    "SCE": "dgproto_algo.algorithms.baselines.sce",
+    "ELR": "dgproto_algo.algorithms.baselines.elr",
+    "NLNL": "dgproto_algo.algorithms.baselines.nlnl",
+    "CoTeaching": "dgproto_algo.algorithms.baselines.coteaching",
+    "DivideMix": "dgproto_algo.algorithms.baselines.dividemix",
+    "ProtoCollab": "dgproto_algo.algorithms.protocollab.algorithm",
+}
+CALLBACKS = {
+    "best": "dgproto_algo.training.callbacks.best",
+    "cleaner": "dgproto_algo.training.callbacks.cleaner",
+    "training_pass": "dgproto_algo.training.callbacks.training_pass",
+    "lr_scheduler": "dgproto_algo.training.callbacks.schedule",
+    "swad": "dgproto_algo.training.callbacks.swad",
+    "eoa": "dgproto_algo.training.callbacks.eoa",
+    "logs": "dgproto_algo.training.callbacks.logs",
+}
+
+
+@dataclass(frozen=True)
+class DatasetInfo:
+    """A dataset's fixed facts and its training schedule.
+
+    Attributes:
+        domains: their names in index order; empty if only the user's folders can tell.
+        folder: where its images lie below ``--data_dir``; None if they come otherwise.
+        sizes: the official number of images in each domain, where we know it.
+        classes: their names, where a source gives only numbers.
+        small: 28 px images, which get a small CNN and DomainBed's small-image defaults.
+        load: takes ``--data_dir`` and returns the images.
+        generated: ``load`` also takes the trial seed, and builds a ``DomainData`` of a fixed size.
+    """
+
+    domains: tuple[str, ...]
+    folder: str | None = None
+    num_classes: int | None = None
+    sizes: tuple[int, ...] | None = None
+    classes: tuple[str, ...] = ()
+    small: bool = False
+    steps: int = 5001
+    checkpoint_freq: int = 100
+    load: Callable[..., Any] | None = None
+    generated: bool = False
+
+
+def _generate(name: str, data_dir: str | None, trial_seed: int) -> Any:
+    return import_module("dgproto_algo.data.sources.generated").generate(name, data_dir, trial_seed)
+
+
+def _generated(name: str, domains: str, **facts: Any) -> dict[str, DatasetInfo]:
+    load = partial(_generate, name)
+    return {name: DatasetInfo(tuple(domains.split()), load=load, generated=True, **facts)}
+
+
+DATASETS = {
+    "PACS": DatasetInfo(
+        ("art_painting", "cartoon", "photo", "sketch"),
+        "PACS",
+        7,
+        (2048, 2344, 1670, 3929),
+        ("dog", "elephant", "giraffe", "guitar", "horse", "house", "person"),
+    ),
+    "VLCS": DatasetInfo(
+        ("Caltech101", "LabelMe", "SUN09", "VOC2007"),
+        "VLCS",
+        5,
+        (1415, 2656, 3282, 3376),
+        checkpoint_freq=50,
+    ),
+    "OfficeHome": DatasetInfo(
+        ("Art", "Clipart", "Product", "Real World"), "office_home", 65, (2427, 4365, 4439, 4357)
+    ),
+    "TerraIncognita": DatasetInfo(
+        ("location_100", "location_38", "location_43", "location_46"),
+        "terra_incognita",
+        10,
+        (4879, 9767, 4020, 6122),
+    ),
+    "DomainNet": DatasetInfo(
+        ("clipart", "infograph", "painting", "quickdraw", "real", "sketch"),
+        "domain_net",
+        345,
+        (48129, 51605, 72266, 172500, 172947, 69128),
+        checkpoint_freq=500,
+    ),
+    "SVIRO": DatasetInfo(
+        ("aclass", "escape", "hilux", "i3", "lexus", "tesla", "tiguan", "tucson", "x5", "zoe"),
+        "sviro",
+    ),
+    "Folders": DatasetInfo((), "."),
+    "Manifest": DatasetInfo(()),
+    "InMemory": DatasetInfo(()),
+    **_generated(
+        "RotatedDigits", "0 15 30 45", num_classes=10, small=True, steps=401, checkpoint_freq=25
+    ),
+    **_generated("RotatedMNIST", "0 15 30 45 60 75", num_classes=10, small=True),
+    **_generated("ColoredMNIST", "+90% +80% -90%", num_classes=2, small=True),
+    **_generated("Debug28", "0 1 2", num_classes=2, small=True),
+    **_generated("Debug224", "0 1 2", num_classes=2),
+}
+
+SMALL_IMAGES = tuple(name for name, info in DATASETS.items() if info.small)
+
+
+def differences_from_official(
+    dataset: str, domains: list[str], num_classes: int, sizes: list[int]
+) -> list[str]:
+    """Say how a copy of a benchmark differs from what we know of the official one."""
+    info, found = DATASETS[dataset], []
+    if info.domains and tuple(domains) != info.domains:
+        found.append(f"its domains are {', '.join(domains)}, not {', '.join(info.domains)}")
+    if info.num_classes not in (None, num_classes):
+        found.append(f"it has {num_classes} classes, not {info.num_classes}")
+    official = dict(zip(info.domains, info.sizes or (), strict=False))
+    for domain, size in zip(domains, sizes, strict=True):
+        if official.get(domain, size) != size:
+            found.append(f"{domain} has {size:,} images, not {official[domain]:,}")
+    return found

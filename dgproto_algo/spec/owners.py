@@ -1,0 +1,74 @@
+"""Gather the hyper-parameters that algorithms and callbacks declare in their ``defaults``."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from dgproto_algo.errors import UserError
+from dgproto_algo.hparams.shared import SHARED
+from dgproto_algo.hparams.spec import FLAG, NUMBER, TEXT, Hparam, Rule, Scope
+from dgproto_algo.spec import registry
+
+# The short form maps names to default values. The long one adds validity, search range and help.
+Defaults = Mapping[str, Any] | Sequence[Hparam]
+Declarations = dict[str, Hparam]
+
+_JSON = Rule("a JSON value", lambda value: json.loads(json.dumps(value)))
+_RULES = {bool: FLAG, int: NUMBER, float: NUMBER, str: TEXT}
+
+
+def declared_by(owner: type, known: Declarations) -> Declarations:
+    """Return the keys of a class and its bases. One in ``known`` may be given another default."""
+    found: Declarations = {}
+    for base in reversed(owner.__mro__):
+        defaults = vars(base).get("defaults", ())
+        if isinstance(defaults, Mapping):
+            defaults = [_short(*pair, known | found) for pair in defaults.items()]
+        for hparam in defaults:
+            if not isinstance(hparam, Hparam):
+                raise UserError(f"{base.__name__}.defaults must be a dict, or a list of Hparam")
+            default = hparam.rule.check(f"{base.__name__}'s {hparam.name}", hparam.default)
+            algorithm = None if hparam.name in known else getattr(base, "name", base.__name__)
+            found[hparam.name] = replace(hparam, default=default, algorithm=algorithm)
+    return found
+
+
+def _short(name: str, default: Any, known: Declarations) -> Hparam:
+    if name not in known:
+        return Hparam(name, default, _RULES.get(type(default), _JSON), "")
+    variants = tuple(replace(variant, default=default) for variant in known[name].variants)
+    return replace(known[name], default=default, variants=variants)
+
+
+def callback_hparams(callback: Any) -> Declarations:
+    switch = {callback.switch: Hparam(callback.switch, False, FLAG, "")} if callback.switch else {}
+    found = switch | declared_by(callback, {})
+    return {n: replace(h, scope=Scope.RUNNER, algorithm=None) for n, h in found.items()}
+
+
+def common_hparams() -> Declarations:
+    """Return the keys that every algorithm has: the shared ones, and the callbacks'."""
+    found = dict(SHARED)
+    for callback in registry.callback_classes():
+        own = callback_hparams(callback)
+        if taken := own.keys() & found.keys():
+            raise UserError(f"the callback {callback.name} declares {min(taken)}, which is in use")
+        found |= own
+    return found
+
+
+def hparams_of(algorithm: str | type) -> Declarations:
+    """Return all keys of a class or a name. An unregistered name has the common ones."""
+    common = common_hparams()
+    if isinstance(algorithm, str) and registry.has_algorithm(algorithm):
+        algorithm = registry.find_algorithm(algorithm)
+    return common if isinstance(algorithm, str) else common | declared_by(algorithm, common)
+
+
+def all_hparams() -> Declarations:
+    """Return every key. Of two algorithms' with one name, the first stands for both."""
+    found = dict(common := common_hparams())
+    for algorithm in registry.algorithm_classes():
+        found |= {n: h for n, h in declared_by(algorithm, common).items() if n not in found}
+    return found

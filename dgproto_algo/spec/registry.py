@@ -1,0 +1,126 @@
+"""Names to algorithms, callbacks and datasets. Ours register as a plugin's do. No torch here."""
+
+import re
+from collections.abc import Callable
+from importlib import import_module
+from types import ModuleType
+from typing import Any, TypeVar
+
+from dgproto_algo.errors import UserError, unknown
+from dgproto_algo.spec.catalog import ALGORITHMS, CALLBACKS, DATASETS, DatasetInfo
+from dgproto_algo.spec.plugins import load_installed
+
+Class = TypeVar("Class", bound=type)
+
+# A callback's name also names its selection, its weights file and its part of the resume state.
+_RESERVED = {
+    "algorithm": "Algorithm EoA DiWA",
+    "callback": "iid last oracle leave_one_out selected labels logits verdict resume algorithm "
+    "noise judge step rows seconds stepping_seconds terms model optimizer random pending "
+    "revisions caveats plugins unsaved",
+}
+_classes: dict[tuple[str, str], Any] = {}
+
+
+def register_algorithm(cls: Class) -> Class:
+    """Make a subclass of ``Algorithm`` known under its name."""
+    bases = _bases(cls, "dgproto_algo.algorithms.base", "Algorithm")
+    if any("update" in vars(base) for base in bases):
+        raise UserError(
+            f"{cls.__name__} overrides update(), which our runner never calls; "
+            "override objective() or step()"
+        )
+    return _register("algorithm", cls, ALGORITHMS)
+
+
+def register_callback(cls: Class) -> Class:
+    """Make a subclass of ``Callback`` known. A hyper-parameter of its name then turns it on."""
+    _bases(cls, "dgproto_algo.training.callbacks.base", "Callback")
+    return _register("callback", cls, CALLBACKS)
+
+
+def register_dataset(name: str | Callable[..., Any], **facts: Any) -> Any:
+    """Register the decorated function, which takes ``--data_dir`` and returns the images.
+
+    ``facts`` are those of :class:`DatasetInfo`. Without a name, the function's is taken.
+    """
+    if callable(name):
+        return register_dataset(name.__name__, **facts)(name)
+
+    def register(load: Callable[..., Any]) -> Callable[..., Any]:
+        owners = {n: getattr(i.load, "__module__", __name__) for n, i in DATASETS.items()}
+        _check_free("dataset", name, load.__module__, owners)
+        DATASETS[name] = DatasetInfo(tuple(facts.pop("domains", ())), load=load, **facts)
+        return load
+
+    return register
+
+
+def _bases(cls: Any, module: str, name: str) -> tuple[type, ...]:
+    """Return the classes before our base class, which cannot be imported here."""
+    for at, base in enumerate(getattr(cls, "__mro__", ())):
+        if (base.__module__, base.__name__) == (module, name):
+            return cls.__mro__[:at]
+    raise UserError(f"{getattr(cls, '__name__', repr(cls))} is no subclass of dgproto_algo.{name}")
+
+
+def _register(kind: str, cls: Any, modules: dict[str, str]) -> Any:
+    _check_free(kind, cls.name, cls.__module__, modules)
+    modules[cls.name], _classes[kind, cls.name] = cls.__module__, cls
+    return cls
+
+
+def _check_free(kind: str, name: str, module: str, owners: dict[str, str]) -> None:
+    """A module may register a name again, as when a notebook's cell is run twice."""
+    if not re.fullmatch(r"\w[\w.+-]*", name):
+        raise UserError(f"the {kind} name {name!r} may have only letters, digits and _ . + -")
+    owner = "dgproto" if name in _RESERVED.get(kind, "").split() else owners.get(name, module)
+    if owner != module:
+        raise UserError(f"the {kind} name {name!r} is in use by {owner}; choose another")
+
+
+def _find(kind: str, name: str, modules: dict[str, str]) -> Any:
+    if (kind, name) not in _classes:
+        module = import_module(modules[name])
+        return _classes.get((kind, name)) or getattr(module, name)
+    return _classes[kind, name]
+
+
+def has_algorithm(name: str) -> bool:
+    if name not in ALGORITHMS:
+        load_installed()
+    return name in ALGORITHMS
+
+
+def check_algorithm(name: str) -> None:
+    if not has_algorithm(name):
+        raise unknown("algorithm", name, ALGORITHMS)
+
+
+def find_algorithm(name: str) -> Any:
+    check_algorithm(name)
+    return _find("algorithm", name, ALGORITHMS)
+
+
+def algorithm_classes() -> list[Any]:
+    load_installed()
+    return list(map(find_algorithm, list(ALGORITHMS)))
+
+
+def callback_classes() -> list[Any]:
+    """Return every callback, in the order in which they are called."""
+    load_installed()
+    return [_find("callback", name, CALLBACKS) for name in list(CALLBACKS)]
+
+
+def dataset_info(name: str) -> DatasetInfo:
+    if name not in DATASETS:
+        load_installed()
+    if name not in DATASETS:
+        raise unknown("dataset", name, DATASETS)
+    return DATASETS[name]
+
+
+def fallback() -> ModuleType:
+    """Return the plugin that answers for unregistered algorithms, with a DomainBed checkout's."""
+    return import_module("dgproto_algo.domainbed.borrowed")

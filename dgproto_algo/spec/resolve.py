@@ -1,0 +1,193 @@
+"""From defaults, a search seed and a user's overrides to one checked set of hyper-parameters."""
+
+import json
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from dgproto_algo.errors import UserError, nearest, unknown, warn
+from dgproto_algo.hparams.shared import PAPER_BACKBONE
+from dgproto_algo.hparams.spec import Hparam, Hparams, seed_hash
+from dgproto_algo.spec import registry
+from dgproto_algo.spec.owners import all_hparams, hparams_of
+
+_SHORTHANDS = {"resnet18": "resnet18.tv_in1k", "resnet50_augmix": "resnet50.ram_in1k"}
+_DOMAINBED_LOOKALIKES = (
+    "weight_decay_d",
+    "weight_decay_g",
+    "ib_lambda",
+    "irm_lambda",
+    "rdm_lambda",
+)
+GIVEN_TWICE = "is given twice, and the first would be dropped; put all keys in one JSON object"
+
+
+def declared_for(algorithm: str) -> list[Hparam]:
+    return list(hparams_of(algorithm).values())
+
+
+def declared_values(algorithm: str, dataset: str, seed: int | None = None) -> Hparams:
+    """Return the defaults, or the draw for ``seed``, without asking whether the names are ours."""
+    return {
+        hparam.name: hparam.variant(algorithm, dataset).default
+        if seed is None
+        else hparam.draw(algorithm, dataset, seed)
+        for hparam in declared_for(algorithm)
+    }
+
+
+def default_hparams(algorithm: str, dataset: str) -> Hparams:
+    """Return the paper's recipe for ``algorithm`` on ``dataset``."""
+    return _known_values(algorithm, dataset, None)
+
+
+def random_hparams(algorithm: str, dataset: str, seed: int) -> Hparams:
+    """Return one draw of DomainBed's random search. The backbone and ``freeze_bn`` stay fixed."""
+    return _known_values(algorithm, dataset, seed)
+
+
+def _known_values(algorithm: str, dataset: str, seed: int | None) -> Hparams:
+    registry.check_algorithm(algorithm)
+    registry.dataset_info(dataset)
+    return declared_values(algorithm, dataset, seed)
+
+
+def search_seed(hparams_seed: int, trial_seed: int) -> int | None:
+    """Return the seed of a run's random draw; None for ``hparams_seed`` 0, the defaults."""
+    return seed_hash(hparams_seed, trial_seed) if hparams_seed else None
+
+
+def strict_json(text: str, source: str) -> Any:
+    """Parse JSON, but refuse a repeated key, of which ``json`` would keep the last value only."""
+
+    def unique_keys(pairs: list[tuple[str, Any]]) -> Hparams:
+        for key, count in Counter(key for key, _ in pairs).items():
+            if count > 1:
+                raise UserError(f"{source} gives {key!r} {count} times")
+        return dict(pairs)
+
+    return json.loads(text, object_pairs_hook=unique_keys)
+
+
+def parse_overrides(text: str | None) -> Hparams:
+    """Parse the value of ``--hparams``."""
+    example = """write it as '{"lr": 1e-4, "noise_type": "symm_exc", "noise_rate": 0.4}'"""
+    try:
+        overrides = strict_json(text or "{}", "--hparams")
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"--hparams is not valid JSON ({error.msg} at character {error.pos + 1}); {example}"
+        ) from None
+    if not isinstance(overrides, dict):
+        raise UserError(f"--hparams must be a JSON object; {example}")
+    return overrides
+
+
+def check_overrides(
+    algorithm: str, overrides: Mapping[str, Any], known: Collection[str]
+) -> Hparams:
+    """Return ``overrides`` in plain form, or refuse a key outside ``known`` or a bad value."""
+    checked, own = {}, hparams_of(algorithm)
+    for name, value in overrides.items():
+        hparam = own.get(name) or all_hparams().get(name)
+        if name not in known:
+            if hparam:
+                raise UserError(
+                    f"{name} is a hyper-parameter of {hparam.algorithm}, not of {algorithm}"
+                )
+            raise unknown("hyper-parameter", name, known)
+        checked[name] = hparam.rule.check(name, value) if hparam else value
+    if checked.get("noise_matrix"):
+        checked = {"noise_type": "matrix", "noise_rate": 1.0} | checked
+    noise_type, rate = checked.get("noise_type", "none"), checked.get("noise_rate")
+    if rate != 0 and (noise_type == "matrix") != bool(checked.get("noise_matrix")):
+        raise UserError('noise_matrix and the noise_type "matrix" go together')
+    if rate and noise_type == "none":
+        raise UserError(f'noise_rate is {rate} but there is no noise_type; add, say, "symm_exc"')
+    if rate is None and noise_type != "none":
+        raise UserError(f"noise_type is {noise_type} but there is no noise_rate; add, say, 0.4")
+    return checked
+
+
+def asks_for_noise(overrides: Mapping[str, Any]) -> bool:
+    rate = overrides.get("noise_rate", overrides.get("noise_matrix") is not None)
+    return any(rate.values()) if isinstance(rate, Mapping) else bool(rate)
+
+
+def resolve(
+    algorithm: str,
+    dataset: str,
+    overrides: Mapping[str, Any],
+    hparams_seed: int = 0,
+    trial_seed: int = 0,
+) -> Hparams:
+    """Return the complete hyper-parameters of one run of the built-in runner."""
+    hparams = _known_values(algorithm, dataset, search_seed(hparams_seed, trial_seed))
+    return apply_overrides(hparams, algorithm, dataset, overrides)
+
+
+def apply_overrides(
+    hparams: Hparams, algorithm: str, dataset: str, overrides: Mapping[str, Any]
+) -> Hparams:
+    """Return ``hparams`` with checked ``overrides``, in one spelling for each setting."""
+    size = hparams["image_size"]
+    hparams = hparams | check_overrides(algorithm, overrides, hparams)
+    if registry.dataset_info(dataset).generated and hparams["image_size"] != size:
+        raise UserError(f"image_size applies to image folders; {dataset} is always {size} px")
+    hparams["backbone"] = backbone_name(hparams, explicit="backbone" in overrides)
+    if hparams["noise_rate"] == 0:
+        hparams |= {"noise_type": "none", "noise_matrix": None, "noisy_val": False}
+    if hparams["weights_part"] and not hparams["weights"]:
+        raise UserError("weights_part needs weights")
+    if hparams["weights"] and not hparams["pretrained"]:
+        raise UserError("weights names a file but pretrained is false; drop one of the two")
+    owners = [registry.find_algorithm(algorithm)] if registry.has_algorithm(algorithm) else []
+    for owner in owners + registry.callback_classes():
+        hparams = owner.checked_hparams(hparams)
+    return hparams
+
+
+def backbone_name(hparams: Mapping[str, Any], explicit: bool = False) -> str:
+    """Return the backbone that ``backbone`` and DomainBed's two shorthand keys ask for."""
+    name: str = hparams["backbone"]
+    flags = [flag for flag in _SHORTHANDS if hparams.get(flag)]
+    if len(flags) > 1:
+        raise UserError("resnet18 and resnet50_augmix name different backbones; choose one")
+    if not flags:
+        return name
+    implied = _SHORTHANDS[flags[0]]
+    if name == PAPER_BACKBONE and not explicit:
+        return implied
+    small = name in ("mnist_cnn", "digits_cnn") and not explicit  # DomainBed ignores them there
+    if small or name == implied or (flags == ["resnet18"] and name.startswith("resnet18")):
+        return name
+    raise UserError(f"{flags[0]} asks for {implied} but backbone is {name}; choose one")
+
+
+def complete(
+    algorithm: str | type, input_shape: Sequence[int], hparams: Mapping[str, Any]
+) -> Hparams:
+    """Check the keys an algorithm was given and fill in the rest. Others' keys pass through."""
+    dataset = "RotatedMNIST" if input_shape[-1] <= 28 else "PACS"
+    own, title = hparams_of(algorithm), getattr(algorithm, "name", str(algorithm))
+    given = {
+        name: own[name].rule.check(name, value) if name in own else value
+        for name, value in hparams.items()
+    }
+    defaults = {name: hparam.variant(title, dataset).default for name, hparam in own.items()}
+    for name in sorted(map(str, given.keys() - own.keys() - {*_DOMAINBED_LOOKALIKES})):
+        if (match := nearest(name, defaults, cutoff=0.8)) and name not in all_hparams():
+            warn(f"{name!r} is no hyper-parameter of {title}; did you mean {match!r}?")
+    completed = defaults | given
+    return completed | {"backbone": backbone_name(completed)}
+
+
+def domainbed_backbone(image_size: int, hparams: Mapping[str, Any]) -> str:
+    """Return the backbone that DomainBed's own loop takes for these hyper-parameters."""
+    if "backbone" in hparams:
+        return hparams["backbone"]
+    if image_size <= 28:
+        return "mnist_cnn"
+    if hparams.get("resnet50_augmix"):  # there it wins over resnet18
+        return _SHORTHANDS["resnet50_augmix"]
+    return _SHORTHANDS["resnet18"] if hparams.get("resnet18") else PAPER_BACKBONE

@@ -1,0 +1,1 @@
+"""What a run's folder holds, whichever release wrote it. Only ``tensors`` imports torch."""

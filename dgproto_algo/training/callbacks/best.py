@@ -1,0 +1,34 @@
+"""The checkpoint with the best validation accuracy and, on request, every checkpoint."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from dgproto_algo.spec.registry import register_callback
+from dgproto_algo.store.tensors import save_model_pkl
+from dgproto_algo.training.callbacks.base import Callback, Choice
+from dgproto_algo.training.weights import Best
+
+
+@register_callback
+class BestCheckpoint(Callback, Best):
+    name = "best"
+    switch = None
+
+    def on_start(self) -> None:
+        Best.__init__(self)
+
+    def on_checkpoint(self, row: Mapping[str, Any]) -> None:
+        run, step = self.trainer.run, row["step"]
+        if run.spec.save_model_every_checkpoint and not run.spec.skip_model_save:
+            header = run.model_header(self.trainer.feed.images)
+            save_model_pkl(run.folder, run.folder.model_at(step), header, self.model.state_dict())
+        self.offer(row.get("val_balanced_acc", row["val_acc"]), step, self.model)
+
+    def choice(self) -> Choice:
+        return Choice(self.weights, {"step": self.step}, name="iid", checkpoint=self.step)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"accuracy": self.accuracy, "step": self.step, "weights": self.weights}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        Best.__init__(self, **state)

@@ -1,0 +1,83 @@
+"""The moving average of EoA (Arpit et al., 2021)."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import nn
+
+from dgproto_algo.backbones import live_batch_norms
+from dgproto_algo.caveats import NO_AVERAGE, caveat
+from dgproto_algo.hparams.spec import FLAG, Hparam, Hparams, integer
+from dgproto_algo.spec.registry import register_callback
+from dgproto_algo.training import weights
+from dgproto_algo.training.callbacks.base import Callback, Choice
+from dgproto_algo.training.weights import Best, Segment, StepSum, merged, trainable, using_weights
+
+
+@register_callback
+class MovingAverage(Callback):
+    """A simple moving average of the weights, selected on its own validation accuracy.
+
+    Batch-norm statistics that are not frozen are averaged with the weights.
+    """
+
+    name = "eoa"
+    defaults = (
+        Hparam("eoa", False, FLAG, "Also report the best moving average of the weights."),
+        Hparam("eoa_start", 100, integer(0), "The first step in the moving average."),
+    )
+
+    def __init__(self, model: nn.Module, hparams: Hparams) -> None:
+        super().__init__(model, hparams)
+        self.start: int = hparams["eoa_start"]
+        live = live_batch_norms(model)
+        statistics = {
+            f"{prefix}.{name}": buffer
+            for prefix, layer in model.named_modules()
+            if layer in live
+            for name, buffer in layer.named_buffers()
+            if buffer.is_floating_point()
+        }
+        self.sum = StepSum(trainable(model) | statistics)
+        self.total: Segment | None = None
+        self.best = Best()
+
+    def before_step(self, step: int) -> None:
+        if step == self.start:
+            self.sum.restart(step)
+
+    def in_step(self) -> None:
+        self.sum.add()
+
+    def on_checkpoint(self, row: Mapping[str, Any]) -> dict[str, float]:
+        accuracy = self.at_checkpoint(row["step"], self.model, self.trainer.validation_accuracy)
+        return {} if accuracy is None else {"eoa_val_acc": accuracy}
+
+    def at_checkpoint(
+        self, step: int, model: nn.Module, validate: Callable[[], float]
+    ) -> float | None:
+        """Return the average's accuracy. Calling this again for the same step changes nothing."""
+        if step < self.start:
+            return None
+        if self.sum.first <= step:
+            self.total = merged(self.total, self.sum.close(step))
+        assert self.total is not None
+        with using_weights(model, self.total.mean):
+            accuracy = validate()
+            self.best.offer(accuracy, step, model)
+        return accuracy
+
+    def choice(self, last_step: int | None = None) -> Choice:
+        if self.total is None:
+            last_step = self.trainer.step if last_step is None else last_step
+            caveat(NO_AVERAGE, f"; eoa_start is {self.start}")
+            return Choice({}, {"steps": [last_step, last_step], "started": False})
+        return Choice(self.best.weights, {"steps": [self.start, self.best.step], "started": True})
+
+    def state_dict(self) -> dict[str, Any]:
+        total = weights.segment_state(self.total)
+        return {"sum": self.sum.state(), "total": total, "best": vars(self.best)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.sum.restore(state["sum"])
+        self.total, self.best = weights.segment_from(state["total"]), Best(**state["best"])

@@ -1,0 +1,85 @@
+"""SWAD (Cha et al., 2021), on the valley that ``valley.py`` finds."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from dgproto_algo.caveats import NO_VALLEY, caveat
+from dgproto_algo.errors import UserError, warn
+from dgproto_algo.hparams.spec import FLAG, NON_NEGATIVE, Hparam, Hparams, Variant, integer, one_of
+from dgproto_algo.spec.registry import register_callback
+from dgproto_algo.training.callbacks.base import Callback, Choice
+from dgproto_algo.training.callbacks.valley import LossValley
+from dgproto_algo.training.weights import (
+    StepSum,
+    trainable,
+)
+
+
+@register_callback
+class Swad(Callback):
+    defaults = (
+        Hparam("swad", False, FLAG, "Also report the weights averaged over the loss valley."),
+        Hparam("n_converge", 3, integer(1),
+               "The valley starts at the first evaluation that is the lowest of this many."),
+        Hparam("n_tolerance", 6, integer(1),
+               "The valley ends after this many evaluations in a row above the threshold."),
+        Hparam("tolerance_ratio", 0.3, NON_NEGATIVE,
+               "How far the threshold lies above the loss at the valley's start.",
+               variants=(Variant(("VLCS",), 0.2),)),
+        Hparam("swad_loss", "ce", one_of("ce", "error"),
+               "The validation loss: cross-entropy or, for noisy labels, 1 − accuracy."),
+        Hparam("swad_stop", False, FLAG,
+               "Stop when the valley ends. `iid` and `last` then come from a shorter run."),
+    )  # fmt: skip
+
+    def __init__(self, model: nn.Module, hparams: Hparams) -> None:
+        super().__init__(model, hparams)
+        self.sum = StepSum(trainable(model))
+        self.by_error = hparams.get("swad_loss") == "error"
+        self.valley = LossValley(
+            hparams["n_converge"], hparams["n_tolerance"], hparams["tolerance_ratio"]
+        )
+
+    @classmethod
+    def checked_hparams(cls, hparams: Hparams) -> Hparams:
+        if hparams["swad_stop"] and not hparams["swad"]:
+            raise UserError("swad_stop needs swad: true")
+        return hparams if hparams["swad"] else hparams | {"swad_loss": "ce"}  # it has no effect
+
+    def in_step(self) -> None:
+        if not self.valley.ended:
+            self.sum.add()
+
+    def on_checkpoint(self, row: Mapping[str, Any]) -> None:
+        self.at_checkpoint(row["step"], 1 - row["val_acc"] if self.by_error else row["val_loss"])
+
+    def at_checkpoint(self, step: int, val_loss: float) -> None:
+        if not self.valley.ended:
+            self.valley.add(self.sum.close(step), val_loss)
+
+    def should_stop(self) -> bool:
+        return self.valley.ended and self.hparams["swad_stop"]
+
+    def choice(self) -> Choice:
+        valley, segment = self.valley, self.valley.result()
+        if valley.threshold is None:
+            caveat(NO_VALLEY, f", steps {segment.first} to {segment.last}")
+        if valley.ended and self.hparams.get("noisy_val") and not self.by_error:
+            warn('noisy validation labels can end SWAD\'s valley early; try "swad_loss": "error"')
+        facts = {
+            "steps": [segment.first, segment.last],
+            "converged": valley.threshold is not None,
+            "converged_step": valley.converged_step,
+            "threshold": valley.threshold,
+            "valley_ended": valley.ended,
+        }
+        return Choice(segment.mean, facts, refresh_batch_norm=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"sum": self.sum.state(), "valley": self.valley.state()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.sum.restore(state["sum"])
+        self.valley = LossValley.from_state(state["valley"])

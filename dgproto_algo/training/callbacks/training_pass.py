@@ -1,0 +1,24 @@
+"""Let an algorithm look at all training images between two steps."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from dgproto_algo.data.splits import training_images
+from dgproto_algo.spec.registry import register_callback
+from dgproto_algo.training.callbacks.base import Callback
+
+
+@register_callback
+class TrainingPasses(Callback):
+    name = "training_pass"
+    switch = None
+
+    def before_step(self, step: int) -> None:
+        self.model.before_step(step, self._training_pass)
+
+    def _training_pass(self, function: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        trainer, splits = self.trainer, self.trainer.run.splits
+        outputs = trainer.evaluator.outputs(self.model, splits.of_sources("in"), function)
+        return outputs, torch.from_numpy(trainer.feed.labels[training_images(splits)])

@@ -1,0 +1,1 @@
+"""What users ask for: train, audit, predict, list suspects and ensemble."""

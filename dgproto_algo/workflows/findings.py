@@ -1,0 +1,119 @@
+"""All that an audit finds, as a table with a row for each image and as a summary."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from dgproto_algo.data.dataset import DomainData, Indices
+from dgproto_algo.detection.duplicates import originals
+from dgproto_algo.detection.outliers import outlier_scores
+from dgproto_algo.detection.rounds import Layout, class_chances
+from dgproto_algo.detection.verdict import LEAST_AGREEMENT, Verdict, decide
+from dgproto_algo.store.folder import Record
+from dgproto_algo.workflows.suspects import precision_and_recall
+
+COLUMNS = ("path", "domain", "label", "suggested", "score", "flagged", "outlier", "duplicate_of")
+_CONFUSIONS = 20
+
+
+@dataclass(frozen=True)
+class Findings:
+    """``images`` numbers those that no fix drops. Every other array has an entry for each of them.
+
+    Attributes:
+        exact, original: the place of the first of its exact copies, and of all its copies.
+        judged: whether the features tell enough for the scores to mean anything.
+    """
+
+    data: DomainData
+    images: Indices
+    layout: Layout
+    verdict: Verdict
+    outlier: Tensor
+    exact: Tensor
+    original: Tensor
+    judged: bool
+
+    @classmethod
+    def of(cls, data: DomainData, images: Indices, features: Tensor) -> "Findings":
+        labels = torch.from_numpy(data.labels[images])
+        domains = torch.repeat_interleave(torch.tensor(data.sizes))[images]
+        groups = None if data.groups is None else torch.from_numpy(data.groups[images])
+        layout = Layout.of(features, labels, groups)
+        chances = class_chances(layout, labels, len(data.classes))
+        return cls(
+            data,
+            images,
+            layout,
+            decide(chances, labels, domains, "the audit"),
+            outlier_scores(features, layout.neighbours, chances.likeness, labels, domains),
+            *originals(data, images, layout.neighbours),
+            chances.kappa >= LEAST_AGREEMENT,
+        )
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """The most suspect label first. The index is the image's place in ``images``."""
+        data, verdict = self.data, self.verdict
+        paths = np.array([data.name_of(image) for image in self.images.tolist()], object)
+        classes, original = np.array(data.classes, object), self.original.numpy()
+        values = (
+            paths,
+            np.repeat(np.array(data.domains, object), data.sizes)[self.images],
+            classes[data.labels[self.images]],
+            classes[verdict.suggested.numpy()],
+            verdict.score.numpy(),
+            verdict.flagged.numpy(),
+            self.outlier.numpy(),
+            np.where(original == np.arange(len(paths)), "", paths[original]),
+        )
+        frame = pd.DataFrame(dict(zip(COLUMNS, values, strict=True)))
+        return frame.sort_values("score", ascending=False, kind="stable")
+
+    @cached_property
+    def crossings(self) -> dict[str, Any]:
+        """Mark the images whose copies lie in several domains, labels or given splits."""
+        table = self.table.sort_index()
+        columns = {"domains": table.domain, "labels": table.label}
+        if self.data.splits is not None:
+            columns["splits"] = pd.Series(self.data.splits[self.images])
+        return {
+            name: column.groupby(self.original.numpy()).transform("nunique").to_numpy() > 1
+            for name, column in columns.items()
+        }
+
+    def summary(self) -> Record:
+        table, places = self.table, np.arange(len(self.images))
+        flagged, is_copy = table[table.flagged], self.original.numpy() != places
+        exact = int((self.exact.numpy() != places).sum())
+        pairs = Counter(zip(flagged.label, flagged.suggested, strict=True))
+        summary = self._noise(table) | {
+            "by_class": {name: self._noise(rows) for name, rows in table.groupby("label")},
+            "by_domain": {name: self._noise(rows) for name, rows in table.groupby("domain")},
+            "most_confused": [
+                {"label": label, "suggested": suggested, "images": count}
+                for (label, suggested), count in pairs.most_common(_CONFUSIONS)
+            ],
+            "outliers": int((table.outlier > 0.5).sum()),
+            "duplicates": {"exact": exact, "near": int(is_copy.sum()) - exact}
+            | {f"across_{k}": int((is_copy & mark).sum()) for k, mark in self.crossings.items()},
+        }
+        if self.data.true_labels is not None and (self.data.true_labels[self.images] >= 0).any():
+            truth = self.data.true_labels[self.images]
+            wrong = (truth != self.data.labels[self.images])[truth >= 0]
+            found = precision_and_recall(self.verdict.flagged.numpy()[truth >= 0], wrong)
+            summary["against_true_label"] = {"noise_rate": float(wrong.mean()), **found}
+        return summary
+
+    def _noise(self, rows: pd.DataFrame) -> Record:
+        return {
+            "images": len(rows),
+            "flagged": int(rows.flagged.sum()),
+            "estimated_noise_rate": float(rows.score.mean()) if self.judged else None,
+        }

@@ -1,0 +1,38 @@
+import pytest
+
+import dgproto_algo as dg
+from dgproto_algo.cli.main import main
+from dgproto_algo.spec.run import RunSpec
+from sweeps.grid import load_grid
+from sweeps.plan import make_plan
+from tests.support import NOISE, train, train_flags, write_folders
+
+
+def test_the_robust_recipe_relabels_and_averages(tmp_path):
+    options = {"dataset": "Folders", "data_dir": write_folders(tmp_path / "data", per_class=30)}
+    summary = train(tmp_path / "run", NOISE | {"eoa_start": 2}, recipe="robust", **options)
+    assert summary["args"]["algorithm"] == "ERM" and summary["selections"]["eoa"]["started"]
+    assert summary["cleaning"]["rounds"][0]["relabelled"] > 0
+    assert dg.load_model(tmp_path / "run").selection == "eoa"
+
+
+def test_the_users_algorithm_and_keys_win(tmp_path):
+    hparams = {"clean_labels": False, "backbone": "digits_cnn"}
+    options = {"dataset": "Debug28", "steps": 1, "output_dir": tmp_path}
+    summary = dg.train("GCE", recipe="robust", hparams=hparams, **options).summary
+    assert summary["args"]["algorithm"] == "GCE"
+    assert summary["hparams"]["eoa"] and "cleaning" not in summary
+
+
+def test_a_grid_takes_it_under_its_own_keys(tmp_path):
+    text = 'datasets = "Debug28"\nrecipe = "robust"\nhparams = { clean_action = "drop" }'
+    (tmp_path / "grid.toml").write_text(text)
+    job = next(iter(make_plan(load_grid(str(tmp_path / "grid.toml")), RunSpec(), {}).jobs.values()))
+    assert (job.spec.algorithm, job.changes) == ("ERM", {"clean_labels": True, "eoa": True})
+
+
+def test_a_misspelt_name_is_refused(tmp_path, capsys):
+    assert main(["train", *train_flags(tmp_path, recipe="robst")]) == 2
+    assert "did you mean 'robust'" in capsys.readouterr().err
+    with pytest.raises(dg.UserError, match="recipe"):
+        dg.train(recipe={"lr": 1})
