@@ -44,7 +44,15 @@ def run(args: argparse.Namespace) -> int:
     flags = SourceFlags(**source_flags(args))
     pixel_range = SHARED["pixel_range"].rule.check("--pixel_range", args.pixel_range)
     data = load_dataset(
-        dataset, args.data_dir, size, args.trial_seed, cache, True, True, flags, pixel_range
+        dataset,
+        args.data_dir,
+        image_size=size,
+        trial_seed=args.trial_seed,
+        cache=cache,
+        skip_unreadable=True,
+        quiet=True,
+        flags=flags,
+        pixel_range=pixel_range,
     )
     splits = make_splits(data, [], args.trial_seed, shared_defaults(dataset))
     print(f"{dataset}: {data.kept.sum():,} images\n{count_table(data)}\n")

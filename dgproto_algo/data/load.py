@@ -14,6 +14,7 @@ from dgproto_algo.data.cache import Survey, cached_pixels, uncached_pixels
 from dgproto_algo.data.dataset import DomainData, Pixels
 from dgproto_algo.data.decode import Decoding, FilePixels
 from dgproto_algo.data.depth import Depth, PixelRange, check_ranges
+from dgproto_algo.data.sources.generated import generate
 from dgproto_algo.data.sources.layout import read_layout
 from dgproto_algo.data.table import ImageTable
 from dgproto_algo.errors import UserError, some, warn
@@ -28,7 +29,7 @@ _NO_FLAGS = SourceFlags()
 def reads_as_seen(dataset: str) -> bool:
     """Users' images are read as a viewer shows them; benchmarks as DomainBed reads them."""
     info = DATASETS.get(dataset)
-    return info is not None and not info.generated and (not info.domains or info.load is not None)
+    return info is not None and (not info.domains or info.load is not None)
 
 
 def read_table(dataset: str, data_dir: str | None, flags: SourceFlags = _NO_FLAGS) -> ImageTable:
@@ -51,16 +52,19 @@ def domain_names(
     if info.domains:
         return info.domains
     if info.load:
-        return load_dataset(dataset, data_dir, 16, 0, None, True, True, flags).domains
+        return load_dataset(
+            dataset, data_dir, image_size=16, flags=flags, skip_unreadable=True, quiet=True
+        ).domains
     return read_table(dataset, data_dir, flags).domains
 
 
 def load_dataset(
     dataset: str,
-    data_dir: str | None,
-    image_size: int,
-    trial_seed: int,
-    cache: Path | None,
+    data_dir: str | None = None,
+    *,
+    image_size: int = 224,
+    trial_seed: int = 0,
+    cache: Path | None = None,
     skip_unreadable: bool = False,
     quiet: bool = False,
     flags: SourceFlags = _NO_FLAGS,
@@ -73,8 +77,8 @@ def load_dataset(
     ``objects`` is data that the program holds, which takes the place of any files.
     """
     info, how = dataset_info(dataset), Decoding(image_size, reads_as_seen(dataset), pixel_range)
-    if info.load and info.generated:
-        return info.load(data_dir, trial_seed)
+    if info.generated:
+        return generate(dataset, data_dir, trial_seed)
     objects, in_memory = info.load(data_dir) if info.load else objects, False
     if objects is None:
         table = read_table(dataset, data_dir, flags)

@@ -77,7 +77,7 @@ def _check_run(args: argparse.Namespace, registered: Mapping[str, Any]) -> None:
         with contextlib.suppress(ValueError, TypeError):  # the script reports what is not JSON
             overrides |= json.loads(text)
     strangers = [name for name in overrides if name not in registered]
-    by_plugin = (info := DATASETS.get(args.dataset)) and info.load and not info.generated
+    by_plugin = (info := DATASETS.get(args.dataset)) and info.load
     named = is_ours(args.algorithm) or args.dataset == "RotatedDigits" or by_plugin
     if not named and not any(name in our_keys() for name in strangers):
         for name in strangers:
@@ -109,12 +109,7 @@ def _check_names(args: argparse.Namespace) -> None:
     if args.algorithm not in vars(algorithms):
         raise unknown("algorithm", args.algorithm, [*ALGORITHMS, *algorithms.ALGORITHMS])
     info = DATASETS.get(args.dataset)
-    if (
-        info
-        and not info.generated
-        and (info.load or not info.domains)
-        and args.dataset not in vars(datasets)
-    ):
+    if info and (info.load or not info.domains) and args.dataset not in vars(datasets):
         raise UserError(
             f"DomainBed's loop has no {args.dataset}; run `dgproto train` with the same flags"
         )

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from importlib import import_module
 from typing import Any
 
 # The module that registers each class. It is imported when the class is first needed.
@@ -48,8 +46,8 @@ class DatasetInfo:
         sizes: the official number of images in each domain, where we know it.
         classes: their names, where a source gives only numbers.
         small: 28 px images, which get a small CNN and DomainBed's small-image defaults.
-        load: takes ``--data_dir`` and returns the images.
-        generated: ``load`` also takes the trial seed, and builds a ``DomainData`` of a fixed size.
+        load: a plugin's function, which takes ``--data_dir`` and returns the images.
+        generated: built in memory from the trial seed, at a fixed size.
     """
 
     domains: tuple[str, ...]
@@ -64,13 +62,8 @@ class DatasetInfo:
     generated: bool = False
 
 
-def _generate(name: str, data_dir: str | None, trial_seed: int) -> Any:
-    return import_module("dgproto_algo.data.sources.generated").generate(name, data_dir, trial_seed)
-
-
-def _generated(name: str, domains: str, **facts: Any) -> dict[str, DatasetInfo]:
-    load = partial(_generate, name)
-    return {name: DatasetInfo(tuple(domains.split()), load=load, generated=True, **facts)}
+def _generated(domains: str, **facts: Any) -> DatasetInfo:
+    return DatasetInfo(tuple(domains.split()), generated=True, **facts)
 
 
 DATASETS = {
@@ -111,13 +104,13 @@ DATASETS = {
     "Folders": DatasetInfo((), "."),
     "Manifest": DatasetInfo(()),
     "InMemory": DatasetInfo(()),
-    **_generated(
-        "RotatedDigits", "0 15 30 45", num_classes=10, small=True, steps=401, checkpoint_freq=25
+    "RotatedDigits": _generated(
+        "0 15 30 45", num_classes=10, small=True, steps=401, checkpoint_freq=25
     ),
-    **_generated("RotatedMNIST", "0 15 30 45 60 75", num_classes=10, small=True),
-    **_generated("ColoredMNIST", "+90% +80% -90%", num_classes=2, small=True),
-    **_generated("Debug28", "0 1 2", num_classes=2, small=True),
-    **_generated("Debug224", "0 1 2", num_classes=2),
+    "RotatedMNIST": _generated("0 15 30 45 60 75", num_classes=10, small=True),
+    "ColoredMNIST": _generated("+90% +80% -90%", num_classes=2, small=True),
+    "Debug28": _generated("0 1 2", num_classes=2, small=True),
+    "Debug224": _generated("0 1 2", num_classes=2),
 }
 
 SMALL_IMAGES = tuple(name for name, info in DATASETS.items() if info.small)

@@ -53,7 +53,7 @@ def both_crops(monkeypatch):
         return last[0]
 
     def cut(dataset, data_dir, side, indices, revision=augment.REVISION):
-        data = load_dataset(dataset, str(data_dir), side, 0, None)
+        data = load_dataset(dataset, str(data_dir), image_size=side)
         crops = Crops(Images(data, [0.0], [1 / 255], torch.device("cpu")), revision)
         drawn = crops.draw(np.random.default_rng(0), indices)
         ours, theirs = crops.augmented(crops.request(indices), drawn), []

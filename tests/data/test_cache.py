@@ -20,7 +20,7 @@ def builds(monkeypatch):
 
 def load(folders, side=16, cached=True):
     home = folders.parent / "cache" if cached else None
-    return load_dataset("Folders", str(folders), side, 0, home)
+    return load_dataset("Folders", str(folders), image_size=side, cache=home)
 
 
 def assert_current(data, folders):
@@ -92,7 +92,7 @@ def test_the_fingerprint_does_not_depend_on_place_or_size(folders, tmp_path):
 
 def test_a_cache_inside_the_data_is_refused(folders):
     with pytest.raises(UserError, match="outside --data_dir"):
-        load_dataset("Folders", str(folders), 16, 0, folders / "cache")
+        load_dataset("Folders", str(folders), image_size=16, cache=folders / "cache")
 
 
 def test_too_small_a_disk_is_reported_before_decoding(folders, monkeypatch):

@@ -135,9 +135,9 @@ def test_one_stated_range_serves_training_and_prediction(tmp_path, low, high, dt
     root = deep_tree(tmp_path / "data", low, high, dtype)
     if dtype == "i2":  # whose dim images fit another guess than the bright ones
         with pytest.raises(UserError, match="pixel_range"):
-            load_dataset("Folders", str(root), 16, 0, None)
+            load_dataset("Folders", str(root), image_size=16)
     else:
-        load_dataset("Folders", str(root), 16, 0, None)
+        load_dataset("Folders", str(root), image_size=16)
         assert f'"pixel_range": [{low}, ' in capsys.readouterr().err
     summary = train(
         tmp_path / "run", {"pixel_range": [low, high]}, dataset="Folders", data_dir=root
@@ -159,7 +159,7 @@ def test_a_guessed_range_is_the_datasets_in_prediction_too(tmp_path):
 def test_the_reference_files(shared, tmp_path, capsys):
     python(shared / "odd_files.py", tmp_path, cwd=tmp_path)
     cases = json.loads((tmp_path / "expected.json").read_text())
-    clean = load_dataset("Folders", str(tmp_path / "clean"), 16, 0, None)
+    clean = load_dataset("Folders", str(tmp_path / "clean"), image_size=16)
     for name, case in cases.items():
         root = tmp_path / name
         capsys.readouterr()
@@ -168,7 +168,7 @@ def test_the_reference_files(shared, tmp_path, capsys):
             assert not odd.fault, name
             if np.abs(odd.pixels.astype(int) - twin.pixels).mean() > case["tolerance"]:
                 (root / case["file"]).rename(tmp_path / "clean/field/cat" / case["file"])
-                load_dataset("Folders", str(tmp_path / "clean"), 16, 0, None)
+                load_dataset("Folders", str(tmp_path / "clean"), image_size=16)
                 assert case["or_named"] and case["file"] in capsys.readouterr().err, name
                 (tmp_path / "clean/field/cat" / case["file"]).unlink()
         elif case["kind"] == "weights":
@@ -177,7 +177,7 @@ def test_the_reference_files(shared, tmp_path, capsys):
             plain = torch.load(root / case["plain"])
             assert all(t.equal(plain[k]) for k, t in loaded.items() if t.is_floating_point()), name
         elif case["result"] == "same":
-            data = load_dataset("Folders", str(root), 16, 0, None)
+            data = load_dataset("Folders", str(root), image_size=16)
             assert data.fingerprint == clean.fingerprint, name
         elif case["kind"] == "folders":
             code = main(

@@ -18,7 +18,7 @@ def images_of(data):
 
 
 def feed(folders, seed=0, **overrides):
-    data = load_dataset("Folders", str(folders), 16, 0, None)
+    data = load_dataset("Folders", str(folders), image_size=16)
     hparams = resolve("ERM", "Folders", overrides)
     return Feed(
         images_of(data), make_splits(data, [0], 0, hparams), hparams, seed, augment.REVISION
@@ -59,7 +59,7 @@ def test_dropping_an_image_leaves_the_others_and_their_augmentation_in_place(fol
 
 
 def check_against_torchvision(data_dir, cache, stride):
-    data = load_dataset("PACS", str(data_dir), 224, 0, cache)
+    data = load_dataset("PACS", str(data_dir), image_size=224, cache=cache)
     normalise = transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
     transform = transforms.Compose(
         [transforms.Resize((224, 224)), transforms.ToTensor(), normalise]

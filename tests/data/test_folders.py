@@ -22,7 +22,7 @@ DOMAINS = ["art", "photo", "sketch"]
 
 
 def load(root, dataset="Folders", **options):
-    return load_dataset(dataset, str(root), 16, 0, None, **options)
+    return load_dataset(dataset, str(root), image_size=16, **options)
 
 
 def content(data):

@@ -185,6 +185,6 @@ def test_check_reads_a_manifest(folders, capsys):
 def test_a_dataframe_of_paths_is_its_manifest(folders):
     frame = listed(folders)
     data = load_dataset(
-        "InMemory", str(folders), 16, 0, None, objects=pd.concat([frame[5:], frame[:5]])
+        "InMemory", str(folders), image_size=16, objects=pd.concat([frame[5:], frame[:5]])
     )
-    assert data.fingerprint == load_dataset("Folders", str(folders), 16, 0, None).fingerprint
+    assert data.fingerprint == load_dataset("Folders", str(folders), image_size=16).fingerprint

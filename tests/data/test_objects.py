@@ -14,11 +14,11 @@ from tests.support import TINY, listed, train
 
 
 def loaded(objects):
-    return load_dataset("InMemory", None, 16, 0, None, objects=objects)
+    return load_dataset("InMemory", None, image_size=16, objects=objects)
 
 
 def test_every_kind_of_image_is_read_alike(folders):
-    expected = load_dataset("Folders", str(folders), 16, 0, None)
+    expected = load_dataset("Folders", str(folders), image_size=16)
     trees = {name: ImageFolder(folders / name) for name in expected.domains}
     pixels = torch.tensor(np.stack([image for image, _ in trees["sketch"]])).permute(0, 3, 1, 2)
     tensors = TensorDataset(pixels / 255, torch.tensor(trees["sketch"].targets))
@@ -78,7 +78,7 @@ def test_a_hugging_face_dataset_with_its_columns_and_splits(folders):
     )
     data, expected = (
         loaded(hub.with_format("torch")),
-        load_dataset("Folders", str(folders), 16, 0, None),
+        load_dataset("Folders", str(folders), image_size=16),
     )
     within = np.arange(90).reshape(3, 30)[:, ::-1].ravel()
     assert (data.domains, data.classes) == (expected.domains, names)

@@ -50,7 +50,7 @@ class MultipleDomainDataset:
         if asks_for_noise(hparams):
             raise UserError("split first, then wrap the training part in NoisyDataset")
         name, size = type(self).__name__, hparams.get("image_size", 224)
-        data = load_dataset(name, root, size, trial_seed=0, cache=cache_home())
+        data = load_dataset(name, root, image_size=size, cache=cache_home())
         images = Images(data, Backbone.mean, Backbone.std, torch.device("cpu"))
         self.datasets = [
             _Domain(images, start, data.labels[start : start + size])
