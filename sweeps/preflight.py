@@ -7,9 +7,9 @@ from pathlib import Path
 
 from dgproto_algo.caveats import caveat, recording_caveats
 from dgproto_algo.errors import UserError, some, warn
-from dgproto_algo.hparams.shared import NOISE_KEYS
 from dgproto_algo.machine import bytes_text, free_bytes
 from dgproto_algo.spec.catalog import DATASETS
+from dgproto_algo.spec.shared import NOISE_KEYS
 from dgproto_algo.store.folder import read_json
 from sweeps.plan import Job
 

@@ -3,12 +3,12 @@
 import argparse
 
 from dgproto_algo.cli.options import add_cache_arguments, add_source_arguments, source_flags
-from dgproto_algo.hparams.shared import SHARED, shared_defaults
 from dgproto_algo.hparams.spec import integer
 from dgproto_algo.machine import cache_home
 from dgproto_algo.spec.catalog import DATASETS
 from dgproto_algo.spec.flags import SourceFlags
 from dgproto_algo.spec.registry import dataset_info
+from dgproto_algo.spec.shared import SHARED, shared_defaults
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

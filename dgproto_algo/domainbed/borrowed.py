@@ -10,12 +10,12 @@ from typing import Any
 
 from dgproto_algo.domainbed.hook import is_checkout
 from dgproto_algo.errors import UserError, nearest, unknown
-from dgproto_algo.hparams.shared import OPTIMISER_OPTIONS
 from dgproto_algo.hparams.spec import Hparams, plain
 from dgproto_algo.spec.catalog import ALGORITHMS
 from dgproto_algo.spec.registry import has_algorithm
 from dgproto_algo.spec.resolve import apply_overrides, declared_for, declared_values, search_seed
 from dgproto_algo.spec.run import RunSpec
+from dgproto_algo.spec.shared import OPTIMISER_OPTIONS
 
 _THEIR_BACKBONE_KEYS = ("vit", "dinov2", "vit_attn_tune")
 

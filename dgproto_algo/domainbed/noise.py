@@ -20,10 +20,10 @@ from dgproto_algo.data.splits import check_matrix_fits, noise_seed
 from dgproto_algo.domainbed import script
 from dgproto_algo.domainbed.classes import check_classes
 from dgproto_algo.errors import UserError
-from dgproto_algo.hparams.shared import NOISE_KEYS
 from dgproto_algo.hparams.spec import Hparams, Scope
 from dgproto_algo.spec.owners import all_hparams
 from dgproto_algo.spec.resolve import asks_for_noise, check_overrides
+from dgproto_algo.spec.shared import NOISE_KEYS
 from dgproto_algo.store.folder import RunFolder
 from noise_protocols import NoisyDataset, labels_of
 from noise_protocols.registry import REGISTERED

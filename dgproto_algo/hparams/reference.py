@@ -2,11 +2,11 @@
 
 import json
 
-from dgproto_algo.hparams.shared import SHARED_GROUPS
 from dgproto_algo.hparams.spec import Hparam, Variant
 from dgproto_algo.spec import registry
 from dgproto_algo.spec.catalog import SMALL_IMAGES
 from dgproto_algo.spec.owners import all_hparams, callback_hparams
+from dgproto_algo.spec.shared import SHARED_GROUPS
 
 _INTRODUCTION = """\
 # Hyper-parameters

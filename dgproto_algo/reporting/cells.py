@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from statistics import fmean, pstdev, stdev
 
 from dgproto_algo.caveats import tally
-from dgproto_algo.hparams.shared import shared_defaults
 from dgproto_algo.reporting.reading import OPTIMISER_KEYS
 from dgproto_algo.reporting.selection import SELECTIONS, HeldOut, Pick, Picks
 from dgproto_algo.spec.catalog import ALGORITHMS
 from dgproto_algo.spec.identity import AVERAGING, CLEANING, Noise, Setting, pairs_text
+from dgproto_algo.spec.shared import shared_defaults
 
 SPREADS = {
     "domainbed": "DomainBed's error (population standard deviation / sqrt(n))",

@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
-from dgproto_algo.hparams.shared import shared_defaults
 from dgproto_algo.reporting.cells import Difference, Row
 from dgproto_algo.reporting.tables import method_label
+from dgproto_algo.spec.shared import shared_defaults
 
 
 def _difference(prefix: str, gap: Difference | None) -> dict[str, Any]:

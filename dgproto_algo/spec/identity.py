@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from dgproto_algo.hparams.shared import NOISE_KEYS, SHARED
 from dgproto_algo.hparams.spec import Hparams, seed_hash
 from dgproto_algo.spec.catalog import ALGORITHMS, DATASETS
 from dgproto_algo.spec.resolve import (
@@ -15,6 +14,7 @@ from dgproto_algo.spec.resolve import (
     domainbed_backbone,
     parse_overrides,
 )
+from dgproto_algo.spec.shared import NOISE_KEYS, SHARED
 from dgproto_algo.store.declared import declared_then
 from dgproto_algo.store.folder import Record
 from dgproto_algo.store.migrate import revision_text, revisions_of

@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from dgproto_algo.errors import UserError
-from dgproto_algo.hparams.shared import SHARED
 from dgproto_algo.hparams.spec import FLAG, NUMBER, TEXT, Hparam, Rule, Scope
 from dgproto_algo.spec import registry
+from dgproto_algo.spec.shared import SHARED
 
 # The short form maps names to default values. The long one adds validity, search range and help.
 Defaults = Mapping[str, Any] | Sequence[Hparam]

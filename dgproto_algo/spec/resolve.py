@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from dgproto_algo.errors import UserError, nearest, unknown, warn
-from dgproto_algo.hparams.shared import PAPER_BACKBONE
 from dgproto_algo.hparams.spec import Hparam, Hparams, seed_hash
 from dgproto_algo.spec import registry
 from dgproto_algo.spec.owners import all_hparams, hparams_of
+from dgproto_algo.spec.shared import PAPER_BACKBONE
 
 _SHORTHANDS = {"resnet18": "resnet18.tv_in1k", "resnet50_augmix": "resnet50.ram_in1k"}
 _DOMAINBED_LOOKALIKES = (

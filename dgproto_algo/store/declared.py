@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from importlib import resources
 from typing import Any
 
-from dgproto_algo.hparams.shared import SHARED
 from dgproto_algo.spec.owners import common_hparams, hparams_of
+from dgproto_algo.spec.shared import SHARED
 from dgproto_algo.store.record import Declared
 
 

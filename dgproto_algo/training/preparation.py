@@ -26,13 +26,13 @@ from dgproto_algo.data.splits import (
     training_images,
 )
 from dgproto_algo.errors import UserError, some
-from dgproto_algo.hparams.shared import SHARED
 from dgproto_algo.hparams.spec import Hparams
 from dgproto_algo.machine import bytes_text, memory_bytes
 from dgproto_algo.spec import registry
 from dgproto_algo.spec.plugins import code_digests
 from dgproto_algo.spec.resolve import declared_values, search_seed
 from dgproto_algo.spec.run import IDENTITY, RunSpec, held_out_indices
+from dgproto_algo.spec.shared import SHARED
 from dgproto_algo.store.declared import declared_now
 from dgproto_algo.store.folder import Record, RunFolder, read_json
 from dgproto_algo.store.migrate import Revisions, needing_plugins, revision_text, revisions_of

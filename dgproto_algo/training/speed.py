@@ -11,10 +11,10 @@ from torch import Tensor
 from dgproto_algo.algorithms.base import Algorithm, Trainable
 from dgproto_algo.data.feed import Feed
 from dgproto_algo.errors import UserError
-from dgproto_algo.hparams.shared import is_scheduled
 from dgproto_algo.hparams.spec import Hparams
 from dgproto_algo.machine import bytes_text, cache_home, memory_bytes
 from dgproto_algo.spec.run import RunSpec
+from dgproto_algo.spec.shared import is_scheduled
 
 Fetch = Callable[[int], list[Tensor]]
 

@@ -17,11 +17,11 @@ from dgproto_algo.data.dataset import DomainData, Indices
 from dgproto_algo.data.feed import Images
 from dgproto_algo.detection.verdict import REVISION
 from dgproto_algo.errors import UserError, explaining_memory
-from dgproto_algo.hparams.shared import SHARED_GROUPS
 from dgproto_algo.hparams.spec import Hparams
 from dgproto_algo.progress import progress_bar
 from dgproto_algo.spec import registry
 from dgproto_algo.spec.run import RunSpec
+from dgproto_algo.spec.shared import SHARED_GROUPS
 from dgproto_algo.store.folder import Record, RunFolder
 from dgproto_algo.training.devices import choose_device
 from dgproto_algo.training.evaluation import batch_plan

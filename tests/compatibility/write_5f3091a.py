@@ -13,11 +13,11 @@ import tarfile
 from pathlib import Path
 from unittest import mock
 
+from dgproto_algo.results.ensemble import score_ensemble
 from dgproto_algo.results.runfiles import RunFolder
 from dgproto_algo.training.config import RunConfig
 
 from dgproto_algo.cli.main import main
-from dgproto_algo.results.ensemble import score_ensemble
 from dgproto_algo.training.loop import Trainer
 from sweeps.grid import load_grid
 from sweeps.plan import make_plan, train_flags

@@ -15,10 +15,10 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+from dgproto_algo.runs.config import RunConfig
 from PIL import Image
 
 from dgproto_algo.cli.main import main
-from dgproto_algo.runs.config import RunConfig
 from dgproto_algo.training.loop import Trainer
 from sweeps.grid import load_grid
 from sweeps.plan import make_plan, train_flags

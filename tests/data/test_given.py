@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from dgproto_algo import UserError
 from dgproto_algo.data.dataset import DomainData
 from dgproto_algo.data.splits import check_splits, make_splits
-from dgproto_algo.hparams.shared import shared_defaults
+from dgproto_algo.spec.shared import shared_defaults
 
 
 def dataset(sizes, **columns):

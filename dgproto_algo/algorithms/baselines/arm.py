@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from dgproto_algo.algorithms.baselines.erm import ERM
-from dgproto_algo.hparams.shared import SHARED
 from dgproto_algo.spec.registry import register_algorithm
+from dgproto_algo.spec.shared import SHARED
 
 WIDTH = 64
 _BATCH_SIZE = SHARED["batch_size"]  # DomainBed searches it for ARM at 28 px only

@@ -4,9 +4,9 @@ from typing import Any
 
 from dgproto_algo.algorithms.optimizers import backbone_parameters, lr_factor
 from dgproto_algo.caveats import caveat
-from dgproto_algo.hparams.shared import SHARED, is_scheduled
 from dgproto_algo.hparams.spec import Hparams
 from dgproto_algo.spec.registry import register_callback
+from dgproto_algo.spec.shared import SHARED, is_scheduled
 from dgproto_algo.training.callbacks.base import Callback
 
 
