@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 from tqdm import tqdm
 
-from dgproto_algo.detection import Verdict
+from dgproto_algo.detection import Flags
 from dgproto_algo.hparams.spec import Hparams
 from dgproto_algo.reporting.cells import Cell, paired
 from dgproto_algo.reporting.tables import Style
@@ -28,12 +28,12 @@ CLEANED: Hparams = {"noise_rate": 0.4, "clean_labels": True}
 METRICS = {"OOD": "ood_acc", "Source validation": "val_acc"}
 
 
-def perfect_verdict(model: Any, evaluator: Evaluator) -> Verdict:
+def perfect_verdict(model: Any, evaluator: Evaluator) -> Flags:
     """Flag exactly the wrong labels, by reading the true ones."""
     images = cleaner.training_images(evaluator.splits)
     truth = torch.from_numpy(evaluator.images.data.labels[images])
     wrong = truth != torch.from_numpy(evaluator.splits.labels[images])
-    return Verdict(wrong.double(), truth, torch.ones(len(truth)), wrong)
+    return Flags(wrong.double(), truth, torch.ones(len(truth)), wrong)
 
 
 def accuracies(data_dir: str, trials: int, hparams: Hparams) -> dict[str, Cell]:

@@ -1,5 +1,5 @@
-"""Find wrong labels from features alone. ``docs/cleaning.md`` explains the method."""
+"""Find wrong labels, outliers and duplicates. ``docs/cleaning.md`` has the equations."""
 
-from dgproto_algo.detection.verdict import Verdict, judge
+from dgproto_algo.detection.flags import REVISION, Flags, detect
 
-__all__ = ["Verdict", "judge"]
+__all__ = ["REVISION", "Flags", "detect"]

@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from dgproto_algo.detection.verdict import judge
+from dgproto_algo.detection.flags import detect
 from dgproto_algo.errors import UserError
 
 
@@ -31,7 +31,7 @@ def find_wrong_labels(
     y, names = _numbered("labels", labels, len(x))
     if len(names) < 2:
         raise UserError("labels must have at least 2 classes")
-    verdict = judge(
+    verdict = detect(
         x,
         y,
         torch.zeros_like(y) if domains is None else _numbered("domains", domains, len(x))[0],

@@ -15,7 +15,7 @@ from dgproto_algo.backbones import pool, starts_pretrained
 from dgproto_algo.caveats import caveat, recorded_caveats, recording_caveats
 from dgproto_algo.data.dataset import DomainData, Indices
 from dgproto_algo.data.feed import Images
-from dgproto_algo.detection.verdict import REVISION
+from dgproto_algo.detection import REVISION
 from dgproto_algo.errors import UserError, explaining_memory
 from dgproto_algo.hparams.spec import Hparams
 from dgproto_algo.progress import progress_bar

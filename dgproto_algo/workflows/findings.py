@@ -12,9 +12,9 @@ from torch import Tensor
 
 from dgproto_algo.data.dataset import DomainData, Indices
 from dgproto_algo.detection.duplicates import originals
+from dgproto_algo.detection.flags import LEAST_AGREEMENT, Flags, decide
 from dgproto_algo.detection.outliers import outlier_scores
 from dgproto_algo.detection.rounds import Layout, class_chances
-from dgproto_algo.detection.verdict import LEAST_AGREEMENT, Verdict, decide
 from dgproto_algo.store.folder import Record
 from dgproto_algo.workflows.suspects import precision_and_recall
 
@@ -34,7 +34,7 @@ class Findings:
     data: DomainData
     images: Indices
     layout: Layout
-    verdict: Verdict
+    verdict: Flags
     outlier: Tensor
     exact: Tensor
     original: Tensor

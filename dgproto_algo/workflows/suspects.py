@@ -9,7 +9,7 @@ import torch
 from dgproto_algo.algorithms.base import algorithm_class, check_finite
 from dgproto_algo.data.feed import Feed, Images
 from dgproto_algo.data.splits import training_images, verifiable
-from dgproto_algo.detection import Verdict, judge
+from dgproto_algo.detection import Flags, detect
 from dgproto_algo.errors import UserError, warn
 from dgproto_algo.store.folder import Record
 from dgproto_algo.store.tensors import load_tensors
@@ -22,7 +22,7 @@ from dgproto_algo.workflows.predict import TrainedModel
 COLUMNS = ("domain", "index", "path", "label", "suggested", "score", "flagged")
 
 
-def verdict_of(model: Any, evaluator: Evaluator) -> Verdict:
+def verdict_of(model: Any, evaluator: Evaluator) -> Flags:
     """Judge the source domains' training labels, as the run sees them, by its features."""
     splits = evaluator.splits
     parts = splits.of_sources("in")
@@ -32,15 +32,15 @@ def verdict_of(model: Any, evaluator: Evaluator) -> Verdict:
     labels = torch.from_numpy(splits.labels[images])
     groups = None if data.groups is None else torch.from_numpy(data.groups[images])
     domains = torch.cat([torch.full((len(splits.parts[part]),), part[0]) for part in parts])
-    return judge(features, labels, domains, len(data.classes), groups)
+    return detect(features, labels, domains, len(data.classes), groups)
 
 
-def stored_verdict(run: Run) -> Verdict:
+def stored_verdict(run: Run) -> Flags:
     """Return the verdict of the run's last round of cleaning."""
-    return Verdict(**load_tensors(run.folder.verdict)[0])
+    return Flags(**load_tensors(run.folder.verdict)[0])
 
 
-def pretrained_verdict(run: Run, summary: Record, device: torch.device) -> Verdict:
+def pretrained_verdict(run: Run, summary: Record, device: torch.device) -> Flags:
     """Judge the labels by the backbone that the run started from, which has seen none of them."""
     try:
         algorithm, feed = run.with_first_weights(summary).build(device, algorithm_class("ERM"))
@@ -50,7 +50,7 @@ def pretrained_verdict(run: Run, summary: Record, device: torch.device) -> Verdi
     return verdict_of(algorithm, Evaluator(feed.images, run.splits))
 
 
-def saved_model_verdict(run: Run, model: TrainedModel) -> Verdict:
+def saved_model_verdict(run: Run, model: TrainedModel) -> Flags:
     """Judge the labels by a saved model's features."""
     algorithm = model.algorithm.to(memory_format=torch.channels_last)
     if not (algorithm.featurizer.all_frozen or run.hparams["clean_labels"]):
@@ -65,7 +65,7 @@ def saved_model_verdict(run: Run, model: TrainedModel) -> Verdict:
     return verdict_of(algorithm, Evaluator(feed.images, run.splits))
 
 
-def detection(run: Run, verdict: Verdict) -> Record:
+def detection(run: Run, verdict: Flags) -> Record:
     """Return the flags' precision, recall and F1 for labels known to be wrong, if any are."""
     images = training_images(run.splits)
     known = np.isin(images, verifiable(images, run.data))
@@ -84,7 +84,7 @@ def precision_and_recall(flagged: Any, wrong: Any) -> Record:
     }
 
 
-def ranked(run: Run, verdict: Verdict) -> Iterator[tuple[int, Record]]:
+def ranked(run: Run, verdict: Flags) -> Iterator[tuple[int, Record]]:
     """Yield each training image's number and its row of the CSV, the most suspect first."""
     images, classes = training_images(run.splits), run.data.classes
     score, suggested, flagged = verdict.score.numpy(), verdict.suggested, verdict.flagged.numpy()

@@ -8,16 +8,14 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
-from tests.cleaning.test_judge import clusters, corrupted
 
 import dgproto_algo as dg
 from dgproto_algo.cli.main import main
-from dgproto_algo.detection.outliers import outlier_scores
-from dgproto_algo.detection.rounds import Layout, class_chances
 from dgproto_algo.results import collect
 from dgproto_algo.store.folder import RunFolder
 from dgproto_algo.training.preparation import Run
 from sweeps.cli import main as sweeps
+from tests.detection.support import clusters, corrupted
 from tests.fake_gpu import fake_gpu
 from tests.support import flags, listed, read_csv, train, train_flags, write_folders
 
@@ -88,15 +86,6 @@ def test_copies_are_found_across_splits_domains_and_labels(pacs_sample, tmp_path
         frozenset(["near.jpg", str(files[1])]),
     }
     assert set(table.attrs["duplicates"].values()) == {1} and len(table.attrs["duplicates"]) == 5
-
-
-def test_images_of_no_class_score_highest_even_where_they_resemble_each_other():
-    features, labels, domains = clusters([400] * 3 + [12])
-    labels[1200:] = torch.arange(12) % 3
-    layout = Layout.of(features, labels)
-    likeness = class_chances(layout, labels, 3).likeness
-    scores = outlier_scores(features, layout.neighbours, likeness, labels, domains)
-    assert (scores[1200:] > 0.5).all() and (scores[:1200] > 0.5).sum() <= 12
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,7 @@ from typing import Any, Self
 from dgproto_algo.backbones import starts_pretrained
 from dgproto_algo.data.feed import Feed
 from dgproto_algo.data.splits import Splits, training_images
-from dgproto_algo.detection import Verdict
-from dgproto_algo.detection.verdict import REVISION
+from dgproto_algo.detection import REVISION, Flags
 from dgproto_algo.hparams.spec import FLAG, Hparam, Hparams, integer, one_of
 from dgproto_algo.spec.registry import register_callback
 from dgproto_algo.store.folder import Record
@@ -64,7 +63,7 @@ class Cleaner(Callback):
         self.relabels = hparams["clean_action"] == "relabel"
         self.sum = StepSum(trainable(model))
         self.rounds: list[Record] = []
-        self.verdict: Verdict | None = None
+        self.verdict: Flags | None = None
 
     @classmethod
     def for_trainer(cls, trainer: Trainer) -> Self:
@@ -111,7 +110,7 @@ class Cleaner(Callback):
         self.rounds.append({"step": step} | {name: int(count) for name, count in counts.items()})
         return self.rounds[-1]
 
-    def _apply(self, verdict: Verdict) -> None:
+    def _apply(self, verdict: Flags) -> None:
         images, labels = training_images(self.splits), self.splits.labels.copy()
         relabelled = (verdict.sure & self.relabels).numpy()
         labels[images[relabelled]] = verdict.suggested.numpy()[relabelled]
@@ -125,5 +124,5 @@ class Cleaner(Callback):
         self.sum.restore(state["sum"])
         self.rounds = state["rounds"]
         if state["verdict"]:
-            self.verdict = Verdict(**{name: t.cpu() for name, t in state["verdict"].items()})
+            self.verdict = Flags(**{name: t.cpu() for name, t in state["verdict"].items()})
             self._apply(self.verdict)

@@ -9,24 +9,12 @@ from hypothesis import strategies as st
 from sklearn.linear_model import Ridge
 from torch.testing import assert_close
 
-from dgproto_algo.detection import judge, neighbours, noise_model, opinions, rounds
-from dgproto_algo.detection.verdict import protect_small_classes
-from noise_protocols import corrupt_labels, transition_matrix
-
-
-def clusters(sizes, spread=0.7, width=32, seed=0):
-    """Return features, true labels and domains. Each of three domains shifts all its images."""
-    generator = torch.Generator().manual_seed(seed)
-    labels = torch.repeat_interleave(torch.tensor(sizes, dtype=torch.int64))
-    domains = torch.arange(len(labels)) % 3
-    centres, styles, scatter = (
-        torch.randn(count, width, generator=generator) for count in (len(sizes), 3, len(labels))
-    )
-    return centres[labels] + styles[domains] + spread * scatter, labels, domains
-
-
-def corrupted(labels, classes, kind, rate):
-    return torch.from_numpy(corrupt_labels(labels.numpy(), classes, kind, rate, 0))
+from dgproto_algo.detection import detect, neighbours, noise_model, opinions, rounds
+from dgproto_algo.detection.flags import protect_small_classes
+from dgproto_algo.detection.outliers import outlier_scores
+from dgproto_algo.detection.rounds import Layout, class_chances
+from noise_protocols import transition_matrix
+from tests.detection.support import clusters, corrupted
 
 
 def f1(flagged, wrong):
@@ -78,7 +66,7 @@ def test_wrong_labels_are_found_at_any_rate(kind, rate):
     features, truth, domains = clusters([300] * 5)
     labels = corrupted(truth, 5, kind, rate)
     state = torch.get_rng_state()
-    verdict = judge(features, labels, domains, 5)
+    verdict = detect(features, labels, domains, 5)
     assert torch.equal(state, torch.get_rng_state())
     assert f1(verdict.flagged, labels != truth) > 0.97
     assert (verdict.suggested == truth)[verdict.sure].float().mean() > 0.98
@@ -89,7 +77,7 @@ def test_wrong_labels_are_found_at_any_rate(kind, rate):
 def test_a_few_images_in_tight_clusters_suffice(seed):
     features, truth, domains = clusters([60] * 3, spread=0.01, seed=seed)
     labels = corrupted(truth, 3, "symm_exc", 0.3)
-    assert f1(judge(features, labels, domains, 3).flagged, labels != truth) > 0.9
+    assert f1(detect(features, labels, domains, 3).flagged, labels != truth) > 0.9
 
 
 def test_large_and_wide_data_is_searched_in_blocks(monkeypatch):
@@ -97,17 +85,17 @@ def test_large_and_wide_data_is_searched_in_blocks(monkeypatch):
     monkeypatch.setattr(opinions, "WIDTH", 12)
     features, truth, domains = clusters([300] * 5)
     labels = corrupted(truth, 5, "symm_exc", 0.4)
-    assert f1(judge(features, labels, domains, 5).flagged, labels != truth) > 0.97
+    assert f1(detect(features, labels, domains, 5).flagged, labels != truth) > 0.97
 
 
 def test_clean_labels_are_left_alone_even_where_classes_overlap():
     features, labels, domains = clusters([300] * 5, spread=2.5)
-    assert judge(features, labels, domains, 5).flagged.float().mean() < 0.02
+    assert detect(features, labels, domains, 5).flagged.float().mean() < 0.02
 
 
 def test_features_that_say_nothing_flag_nothing(capsys):
     features, labels, domains = clusters([600, 200, 100], spread=1e3)
-    assert not judge(features, labels, domains, 3).flagged.any()
+    assert not detect(features, labels, domains, 3).flagged.any()
     assert "flagged nothing" in capsys.readouterr().err
 
 
@@ -116,7 +104,7 @@ def test_features_that_say_nothing_flag_nothing(capsys):
 def test_a_small_class_survives(size, rate):
     features, truth, domains = clusters([500, 500, 500, size])
     labels = corrupted(truth, 4, "symm_exc", rate)
-    flagged = judge(features, labels, domains, 4).flagged
+    flagged = detect(features, labels, domains, 4).flagged
     assert flagged[(truth == 3) & (labels == 3)].float().mean() <= 0.1
 
 
@@ -125,7 +113,7 @@ def test_a_class_that_looks_just_like_others_survives(hidden_in):
     features, labels, domains = clusters([400] * 3)
     hard = torch.isin(labels, torch.tensor(hidden_in)) & (torch.arange(1200) % 4 == 0)
     labels[hard] = 3
-    assert judge(features, labels, domains, 4).flagged[hard].float().mean() <= 0.1
+    assert detect(features, labels, domains, 4).flagged[hard].float().mean() <= 0.1
 
 
 def test_a_domain_keeps_its_best_fifth():
@@ -139,7 +127,7 @@ def test_domains_may_have_very_different_classes(rate):
     features, truth, _ = clusters([300] * 5)
     domains = torch.where(torch.arange(1500) % 20 == 0, torch.arange(1500) % 3, truth.clamp(max=2))
     labels = corrupted(truth, 5, "symm_exc", rate)
-    assert (judge(features, labels, domains, 5).flagged != (labels != truth)).sum() < 15
+    assert (detect(features, labels, domains, 5).flagged != (labels != truth)).sum() < 15
 
 
 @settings(max_examples=25)
@@ -147,7 +135,7 @@ def test_domains_may_have_very_different_classes(rate):
 def test_any_handful_of_images_gets_a_sound_verdict(sizes, scale):
     features, truth, domains = clusters(sizes)
     labels = corrupted(truth, len(sizes), "symm_exc", 0.3)
-    verdict = judge(scale * features, labels, domains, len(sizes))
+    verdict = detect(scale * features, labels, domains, len(sizes))
     assert ((verdict.score >= 0) & (verdict.score <= 1)).all()
     assert (verdict.score[verdict.flagged] > 0.5).all()
     before, after = (y.bincount(minlength=len(sizes)) for y in (labels, labels[~verdict.flagged]))
@@ -188,7 +176,7 @@ def test_scores_are_roughly_calibrated_where_mistakes_fall_on_hard_images():
     wrong = (
         torch.rand(len(truth), generator=torch.Generator().manual_seed(1)) < 0.07 + 0.3 * hardness
     )
-    score = judge(features, torch.where(wrong, rival, truth), domains, 4).score
+    score = detect(features, torch.where(wrong, rival, truth), domains, 4).score
     assert score.mean().item() == pytest.approx(wrong.numpy().mean(), rel=0.2)
     for part in (score < 0.1, (score >= 0.1) & (score < 0.9), score >= 0.9):
         assert score[part].mean().item() == pytest.approx(wrong[part].numpy().mean(), abs=0.2)
@@ -203,10 +191,10 @@ def test_the_frames_of_a_mislabelled_burst_do_not_vouch_for_each_other(jitter, n
     features = torch.cat([features[kept], features[firsts] + shake])
     labels = torch.cat([labels[kept], (labels[firsts] + 1 + firsts // 80 % 3) % 4])
     groups = torch.cat([torch.arange(1200)[kept], firsts]) if named else None
-    flagged = judge(features, labels, 0 * labels, 4, groups).flagged
+    flagged = detect(features, labels, 0 * labels, 4, groups).flagged
     assert flagged[-len(firsts) :].float().mean() > 0.75 and flagged[: -len(firsts)].sum() < 12
     monkeypatch.setattr(neighbours, "BURST_SIMILARITIES", ())
-    assert judge(features, labels, 0 * labels, 4).flagged[-len(firsts) :].float().mean() < 0.25
+    assert detect(features, labels, 0 * labels, 4).flagged[-len(firsts) :].float().mean() < 0.25
 
 
 def test_bursts_join_copies_and_groups_but_not_a_whole_class():
@@ -234,4 +222,13 @@ def test_neighbours_match_a_search_by_hand_and_blocks_keep_copies_together(block
 def test_a_rare_class_is_not_suspect_for_being_rare(size):
     features, truth, domains = clusters([700] * 3 + [size], spread=1.2)
     labels = torch.cat([corrupted(truth[:2100], 3, "symm_exc", 0.2), truth[2100:]])
-    assert judge(features, labels, domains, 4).score[2100:].mean() < 0.1
+    assert detect(features, labels, domains, 4).score[2100:].mean() < 0.1
+
+
+def test_images_of_no_class_score_highest_even_where_they_resemble_each_other():
+    features, labels, domains = clusters([400] * 3 + [12])
+    labels[1200:] = torch.arange(12) % 3
+    layout = Layout.of(features, labels)
+    likeness = class_chances(layout, labels, 3).likeness
+    scores = outlier_scores(features, layout.neighbours, likeness, labels, domains)
+    assert (scores[1200:] > 0.5).all() and (scores[:1200] > 0.5).sum() <= 12

@@ -18,7 +18,7 @@ SURE = 0.9
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Flags:
     """What is thought of each image's label. All are ``[N]``.
 
     Attributes:
@@ -39,13 +39,13 @@ class Verdict:
         return self.flagged & (self.confidence >= SURE)
 
 
-def judge(
+def detect(
     features: Tensor,
     labels: Tensor,
     domains: Tensor,
     num_classes: int,
     groups: Tensor | None = None,
-) -> Verdict:
+) -> Flags:
     """Judge ``labels`` ``[N]`` by ``features`` ``[N, D]``.
 
     ``domains`` ``[N]`` numbers each image's domain, and the images of one of the ``groups`` do not
@@ -56,7 +56,7 @@ def judge(
     return decide(found, labels, domains, "a round of cleaning")
 
 
-def decide(found: Chances, labels: Tensor, domains: Tensor, who: str) -> Verdict:
+def decide(found: Chances, labels: Tensor, domains: Tensor, who: str) -> Flags:
     chances, rows = found.of_classes.clone(), torch.arange(len(labels))
     own = chances[rows, labels].double()
     chances[rows, labels] = 0
@@ -68,7 +68,7 @@ def decide(found: Chances, labels: Tensor, domains: Tensor, who: str) -> Verdict
         flagged.zero_()
     chances[rows, labels] = own.float() * ~flagged
     confidence, suggested = chances.max(dim=1)
-    return Verdict(score, suggested, confidence, flagged)
+    return Flags(score, suggested, confidence, flagged)
 
 
 def protect_small_classes(flagged: Tensor, fit: Tensor, labels: Tensor, domains: Tensor) -> Tensor:
