@@ -27,8 +27,8 @@ gpu-check: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.gpu_check
 
 docs: .venv/.installed
-	$(BIN)/python -m dgproto_algo.hparams.reference > docs/hparams.md
-	$(BIN)/python -m benchmarks.results_page
+	$(BIN)/python -m experiments.hparams_page > docs/hparams.md
+	$(BIN)/python -m experiments.results_page
 
 .venv/.installed: setup.cfg pyproject.toml
 	$(PYTHON) -m venv .venv

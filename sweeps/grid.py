@@ -109,7 +109,10 @@ def shipped_grids() -> list[str]:
 
 
 def find_grid(name: str, beside: Path | None = None) -> Path:
-    """Return the file for a shipped grid's name, or a path. Includes look beside them first."""
+    """Return the file for a path, or for the name of a grid that is shipped or in ./experiments.
+
+    Includes look beside them first.
+    """
     if beside is not None and (beside / f"{name}.toml").is_file():
         return beside / f"{name}.toml"
     if name in shipped_grids():
@@ -119,7 +122,10 @@ def find_grid(name: str, beside: Path | None = None) -> Path:
         return path
     if path.suffix or len(Path(name).parts) > 1:
         raise UserError(f"the grid file {path} does not exist")
-    raise unknown("grid", name, shipped_grids())
+    experiments = {file.stem: file for file in sorted(Path("experiments").glob("*.toml"))}
+    if name in experiments:
+        return experiments[name]
+    raise unknown("grid", name, [*shipped_grids(), *experiments])
 
 
 def load_grid(name: str, beside: Path | None = None, above: tuple[Path, ...] = ()) -> list[Block]:

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from dgproto_algo import UserError, default_hparams, random_hparams
-from dgproto_algo.hparams.reference import reference_page
 from dgproto_algo.hparams.spec import seed_hash
 from dgproto_algo.spec.catalog import ALGORITHMS, DATASETS
 from dgproto_algo.spec.owners import hparams_of
 from dgproto_algo.spec.resolve import resolve
+from experiments.hparams_page import reference_page
 from tests.support import ROOT
 
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks import published, results_page
 from dgproto_algo.spec.run import RunSpec
 from dgproto_algo.store.folder import read_lines
+from experiments import published, results_page
 from sweeps import plan
 from sweeps.grid import load_grid
 
@@ -33,11 +33,11 @@ def test_the_readme_has_no_other_figures():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.name)
-def test_they_are_the_runs_of_the_shipped_grids(file, monkeypatch):
+def test_they_are_the_runs_of_the_grids_beside_them(file, monkeypatch):
     grid, (lines, _) = file.name.partition(".")[0], read_lines(file)
     monkeypatch.setattr(plan, "_domains", lambda *_: lines[0]["domains"])
     sources = CIFAR if grid == "noise_cifar10n" else [{}]
-    blocks, overrides = load_grid(grid), {}
+    blocks, overrides = load_grid(grid, beside=file.parent), {}
     if grid == "pacs_resnet50":  # of which only a shorter version has been run
         blocks, overrides = [replace(blocks[0], steps=1501)], {"precision": "bf16"}
     plans = [plan.make_plan(blocks, RunSpec(**flags), overrides) for flags in sources]

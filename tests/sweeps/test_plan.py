@@ -79,11 +79,13 @@ def test_a_paper_table_names_a_difference_in_recipe(tmp_path, capsys):
     )
 
 
+GRIDS = {*shipped_grids(), *(file.stem for file in ROOT.glob("experiments/*.toml"))}
+
+
 # The first is slow, and the others learn their domains from the data.
-@pytest.mark.parametrize(
-    "name", sorted({*shipped_grids()} - {"paper", "noise_office", "noise_cifar10n"})
-)
-def test_a_dry_run_needs_no_data_and_writes_nothing(name, tmp_path, capsys):
+@pytest.mark.parametrize("name", sorted(GRIDS - {"paper", "noise_office", "noise_cifar10n"}))
+def test_a_dry_run_needs_no_data_and_writes_nothing(name, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(ROOT)
     words = ["launch", name, "--dry_run", "--trials", "1", "--output_dir", str(tmp_path / "out")]
     assert main(words) == 0
     *jobs, total = capsys.readouterr().out.splitlines()

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from statistics import fmean
 
-from benchmarks import published
+from experiments import published
 
 ROOT = Path(__file__).parent.parent
 PAGES = (ROOT / "README.md", ROOT / "docs" / "comparison.md", ROOT / "docs" / "pacs.md")

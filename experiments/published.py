@@ -1,7 +1,7 @@
-"""The tables that the README and the docs print, made from the runs in ``results/``."""
+"""The tables that the README and the docs print, made from the runs files in this folder."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from statistics import fmean
 
@@ -10,9 +10,9 @@ from dgproto_algo.reporting.finding import find_runs
 from dgproto_algo.reporting.paper import matches
 from dgproto_algo.reporting.reading import FinishedRun
 from dgproto_algo.reporting.selection import select
-from dgproto_algo.reporting.tables import Style, method_label
+from dgproto_algo.reporting.tables import Style
 
-RESULTS = Path(__file__).parent.parent / "results"
+RESULTS = Path(__file__).parent
 TUNED = (
     *("weight_decay", "sam_rho", "gce_q", "sce_alpha", "elr_lambda", "nlnl_negatives"),
     *("forget_rate", "dividemix_lambda_u", "lambda_margin"),
@@ -118,7 +118,7 @@ def ablation() -> str:
         terms[row.setting.variant]: row.average for row in rows_of("noise_ablation", "eoa", "ood")
     }
     lines = {
-        name: {"OOD": figure(cell), "Minus ERM": gap(cell, found["ERM"]) * (name != "ERM")}
+        name: {"OOD": figure(cell), "Minus ERM": "" if name == "ERM" else gap(cell, found["ERM"])}
         for name, cell in found.items()
     }
     return markdown("Trained with", lines)
@@ -135,23 +135,15 @@ def selection_cost() -> str:
     lines: dict[str, dict[str, str]] = {}
     for (algorithm, selection, by_error, metric, noisy), cell in sorted(found.items()):
         if noisy:
-            name = f"{algorithm}, {SELECTIONS[selection]}" + " by the error" * by_error
+            name = f"{algorithm}, {SELECTIONS[selection]}"
+            if by_error:
+                name += " by the error"
             change = gap(cell, found[algorithm, selection, False, metric, False])
             lines[name] = lines.get(name, {}) | {
                 metric.upper(): figure(cell),
                 f"{metric.upper()} minus with clean validation": change,
             }
     return markdown("Selection", lines)
-
-
-def cleaning(grid: str, selection: str, metrics: Sequence[str] = ("ood", "id")) -> str:
-    rows = [row for metric in metrics for row in rows_of(grid, selection, metric)]
-    cells = arranged(
-        rows,
-        lambda row: row.setting.algorithm + " + cleaning" * is_cleaned(row),
-        lambda row: f"{row.metric.upper()}, {'40% noise' if row.setting.noise.rate else 'clean'}",
-    )
-    return markdown("Method", texts(cells))
 
 
 def by_domain(row: Row) -> dict[str, str]:
@@ -172,20 +164,6 @@ def fine_tuning(metric: str) -> str:
         )
     }
     return markdown(f"{metric.upper()} accuracy", lines)
-
-
-def precisions() -> str:
-    """Set each run of ``pacs_float32`` beside the same run in bf16."""
-    lines: dict[str, dict[str, str]] = {}
-    for metric in ("ood", "id"):
-        for precision, grid in (("float32", "pacs_float32"), ("bf16", "pacs_finetune")):
-            for row in build_rows(select(runs_of(grid), ()), [metric]):
-                for domain, cell in row.by_domain.items():
-                    name = f"{with_noise(row)}, {domain}"
-                    is_wanted = cell.trials if precision == "float32" else name in lines
-                    if row.selection == "eoa" and is_wanted:
-                        lines.setdefault(name, {})[f"{metric.upper()}, {precision}"] = figure(cell)
-    return markdown("EoA", lines)
 
 
 def beside_the_paper() -> str:
@@ -211,15 +189,6 @@ def resnet50() -> str:
     return markdown("ProtoCollab", lines)
 
 
-def open_choices() -> str:
-    rows, lines = rows_of("pacs_choices", "eoa", "val"), {}
-    for row in rows:
-        name = method_label(row.setting.without(rows[0].setting.method))
-        change = gap(row.average, rows[0].average) * (row is not rows[0])
-        lines[f"`{name}`"] = {"Validation": figure(row.average), "Minus the defaults": change}
-    return markdown("Setting", lines)
-
-
 TABLES: dict[str, Callable[[], str]] = {
     "headline": lambda: ranked(comparison("noise_pacs", "ood"), with_gaps=False),
     "pacs_ood": lambda: ranked(comparison("noise_pacs", "ood")),
@@ -232,8 +201,4 @@ TABLES: dict[str, Callable[[], str]] = {
     "resnet50": resnet50,
     "finetune_ood": lambda: fine_tuning("ood"),
     "finetune_id": lambda: fine_tuning("id"),
-    "precisions": precisions,
-    "dinov2": lambda: cleaning("pacs_dinov2", "swad"),
-    "resnet18": lambda: cleaning("pacs_resnet18", "eoa"),
-    "choices": open_choices,
 }

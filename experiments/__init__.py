@@ -1,0 +1,1 @@
+"""Our own grids and their runs, and the scripts of ``make docs``. Not installed."""
