@@ -48,7 +48,7 @@ def _slurm(*command: str) -> str:
 
 
 def array_limit() -> int:
-    found = re.search(r"^MaxArraySize\s*=\s*(\d+)", _slurm("scontrol", "show", "spec"), re.M)
+    found = re.search(r"^MaxArraySize\s*=\s*(\d+)", _slurm("scontrol", "show", "config"), re.M)
     return max(int(found[1]), 1) if found else 1000
 
 

@@ -42,7 +42,7 @@ def pretend_to_run(plan):
             {"run": f"../{job.name}", "args": job.spec.as_args(), "hparams": job.hparams}
             for job in jobs
         ]
-        config = RunSpec(**jobs[0].config.as_args() | {"algorithm": ensemble_name(["ERM"], "eoa")})
+        config = RunSpec(**jobs[0].spec.as_args() | {"algorithm": ensemble_name(["ERM"], "eoa")})
         eoa = {"eoa": {"val_acc": 0.5, "id_acc": 0.5, "ood_acc": 0.5}}
         write_run(path, config, jobs[0].hparams, members=members, selections=eoa)
 
