@@ -1,215 +1,187 @@
-"""Images decoded once into a memory-mapped uint8 file that all runs share.
+"""Arrays that are computed once and shared by all jobs: decoded images, and frozen features.
 
-An entry is ``<slot>-<key>.u8`` with an index, ``<slot>-<key>.json``. The slot stands for the folder
-and the settings, and the key for the files as they are now, whatever their labels.
-The index is written last, so an entry without one, or of the wrong length, is rebuilt.
+An entry is a folder of pieces. A piece is a file of raw rows and then one line of JSON, and
+appears only when it is whole. Jobs that start together divide the pieces between them, and a job
+that is killed loses at most one.
 """
 
 import contextlib
-import dataclasses
 import fcntl
 import hashlib
 import json
+import math
+import mmap
 import os
+import re
+import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import PIL
 from filelock import FileLock, Timeout
+from numpy.typing import NDArray
 
-from dgproto_algo.data.dataset import Pixels
-from dgproto_algo.data.decode import Decoded, Decoding, FilePixels, decode_files
-from dgproto_algo.data.table import ImageTable
-from dgproto_algo.errors import UserError
+from dgproto_algo.data.dataset import Indices
 from dgproto_algo.machine import bytes_text, free_bytes
 from dgproto_algo.progress import progress_bar
 
-_VERSION = 2  # of the decoding and of the files
-DECODING = _VERSION, PIL.__version__  # what decides the pixels, beside the files and the settings
-KEPT_SECONDS = 14 * 24 * 3600
-_WAYS_OUT = "choose another place with --cache_dir, or decode on the fly with --no_cache"
+Rows = NDArray[np.float32]
+# Takes a piece's name and a function to hand its rows to, and returns the piece's notes.
+Compute = Callable[[str, Callable[[NDArray[Any]], object]], Any]
+
+_KEPT_SECONDS = 14 * 24 * 3600
+_MARKER = "dgproto-cache"  # no folder without this file is ever deleted
+# Earlier releases kept images in such files, and not in folders.
+_LOOSE_FILE = re.compile(r"[0-9a-f]{16}(-[0-9a-f]{16}\.(u8|json)|\.lock|\.partial)")
+_LEAST_ROWS = 128
+_MOST_PIECES = 128  # each mapped piece holds a file open
 
 
-@dataclass
-class Survey:
-    """What decoding found.
+def cache_key(*facts: object) -> str:
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
+
+
+class Piece(NamedTuple):
+    rows: NDArray[Any]
+    notes: Any
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Rows of one shape and type.
 
     Attributes:
-        sizes: the width and height of each readable file in turn.
-        digests: the SHA-256 of each, as 64 hexadecimal digits.
-        deep: the :class:`Depth` of those with over 8 bits.
+        folder: named ``<key>``, or ``<key>-<state>`` to replace the entries of other states.
+        disk_share: the most that it may take of the free space.
+        is_current: judges a stored piece by its notes.
     """
 
-    fingerprint: str = ""
-    sizes: list[int] = field(default_factory=list)
-    truncated: list[str] = field(default_factory=list)
-    unreadable: dict[str, str] = field(default_factory=dict)
-    digests: str = ""
-    deep: dict[str, Any] = field(default_factory=dict)
+    folder: Path
+    row_shape: tuple[int, ...]
+    dtype: type[np.generic]
+    disk_share: float = 1
+    is_current: Callable[[Any], bool] = lambda notes: True
 
     @property
-    def count(self) -> int:
-        return len(self.sizes) // 2
+    def row_bytes(self) -> int:
+        return math.prod(self.row_shape) * np.dtype(self.dtype).itemsize
 
-    def each_digest(self) -> list[bytes]:
-        return [bytes.fromhex(self.digests[at : at + 64]) for at in range(0, len(self.digests), 64)]
-
-    def labelled(self, table: ImageTable) -> "Survey":
-        """Return it with the fingerprint of these images under the table's labels and splits."""
-        digest = hashlib.sha256(ascii((table.domains, table.classes)).encode())
-        kept = [at for at, path in enumerate(table.paths) if path not in self.unreadable]
-        for at, content in zip(kept, self.each_digest(), strict=True):
-            digest.update(f"{table.envs[at]},{table.labels[at]}".encode() + content)
-        if any(given := (table.splits, table.groups, table.true_labels)):
-            digest.update(
-                ascii([column and [column[at] for at in kept] for column in given]).encode()
-            )
-        return dataclasses.replace(self, fingerprint=digest.hexdigest()[:16])
-
-
-def uncached_pixels(table: ImageTable, how: Decoding) -> tuple[Pixels, Survey]:
-    """Check every file once, and keep only its digest, by which a later change is noticed."""
-    survey = _survey(table, how, lambda image: None)
-    readable = [path for path in table.paths if path not in survey.unreadable]
-    return FilePixels(table.base, readable, how, survey.each_digest()), survey
-
-
-def cached_pixels(table: ImageTable, how: Decoding, home: Path) -> tuple[Pixels, Survey]:
-    """Return the readable files' pixels. Of several jobs, one decodes and the others wait."""
-    folder, searched = home / "images", table.root.is_dir()
-    for inside in (table.root, table.base) if searched else ():
-        if folder.resolve().is_relative_to(inside.resolve()):
-            parts = folder.resolve().relative_to(inside.resolve()).parts
-            if not any(part.startswith(".") for part in parts):  # as ~/.cache is, below ~
-                raise UserError(f"the cache {home} must lie outside --data_dir {table.base}")
-    source = str(table.root.resolve()) if searched else (str(table.base.resolve()), table.paths)
-    slot = _digest(DECODING, source, how)
-    entry = folder / f"{slot}-{_files_key(table)}"
-    if found := _open(entry, table, how):
-        return found
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / f"{slot}.lock")
+    def read(self, name: str) -> Piece | None:
+        """Return the piece, or None if it is missing, damaged or outdated."""
         try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            print("Waiting for another job that is decoding these images", flush=True)
-            lock.acquire()
-        try:
-            return _open(entry, table, how) or _build(entry, slot, table, how)
-        finally:
-            lock.release()
-    except OSError as error:
-        raise UserError(
-            f"cannot write the cache {folder}: {error.strerror}; {_WAYS_OUT}"
-        ) from error
-
-
-def _digest(*values: object) -> str:
-    return hashlib.sha256(ascii(values).encode()).hexdigest()[:16]
-
-
-def _files_key(table: ImageTable) -> str:
-    """Digest each file's name, size and times. No program can set the change time back."""
-    digest, base = hashlib.sha256(), str(table.base)
-    for path in table.paths:
-        try:  # a Path for each file would double the time
-            status = os.stat(os.path.join(base, path))  # noqa: PTH116, PTH118
-            stamp = status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        except OSError:
-            stamp = (0, 0, 0)
-        digest.update(ascii((path, stamp)).encode())
-    return digest.hexdigest()[:16]
-
-
-def surveyed(table: ImageTable, images: Iterable[Decoded]) -> Survey:
-    survey, digests = Survey(), []
-    for path, image in zip(table.paths, images, strict=True):
-        if image.pixels is None:
-            survey.unreadable[path] = image.fault
-            continue
-        if image.truncated:
-            survey.truncated.append(path)
-        if image.depth:
-            survey.deep[path] = image.depth
-        survey.sizes += image.size
-        digests.append(image.digest.hex())
-    survey.digests = "".join(digests)
-    return survey.labelled(table)
-
-
-def _survey(table: ImageTable, how: Decoding, keep: Callable[[Any], object]) -> Survey:
-    """Decode every file, and hand each readable one's pixels to ``keep``."""
-
-    def images() -> Iterator[Decoded]:
-        with progress_bar("Decoding images", len(table.paths), "image") as bar:
-            for image in decode_files(table.paths, how, table.base):
-                bar.update()
-                if image.pixels is not None:
-                    keep(image.pixels)
-                yield image
-
-    return surveyed(table, images())
-
-
-def _map(entry: Path, survey: Survey, side: int) -> Pixels:
-    shape = (survey.count, side, side, 3)
-    if not survey.count:
-        return np.empty(shape, np.uint8)
-    with entry.with_suffix(".u8").open("rb") as file:
-        with contextlib.suppress(OSError):  # a read-only cache serves as well
-            fcntl.flock(file, fcntl.LOCK_SH)  # held for as long as the mapping lives
-            os.utime(file.name)
-        return np.memmap(file, np.uint8, "r", shape=shape)
-
-
-def _evict(folder: Path, slot: str) -> None:
-    """Delete this slot's outdated entries and any long unused, unless a job has them mapped."""
-    for pixels in folder.glob("*.u8"):
-        with contextlib.suppress(OSError), pixels.open("rb+") as file:
-            if pixels.name.startswith(slot) or time.time() - pixels.stat().st_mtime > KEPT_SECONDS:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                pixels.unlink()
-                pixels.with_suffix(".json").unlink()
-
-
-def _open(entry: Path, table: ImageTable, how: Decoding) -> tuple[Pixels, Survey] | None:
-    side = how.side
-    try:
-        survey = Survey(**json.loads(entry.with_suffix(".json").read_bytes()))
-        if entry.with_suffix(".u8").stat().st_size != survey.count * side * side * 3:
+            piece = self._map(name)
+        except (OSError, ValueError, TypeError):
             return None
-        pixels = _map(entry, survey, side)
-    except (OSError, ValueError, TypeError):
-        return None
-    # A file can become readable without changing, as when a decoder is installed.
-    retried = decode_files(list(survey.unreadable), how, table.base)
-    return (pixels, survey.labelled(table)) if all(image.fault for image in retried) else None
+        return piece if self.is_current(piece.notes) else None
+
+    def fill(self, lengths: Mapping[str, int], compute: Compute) -> Iterator[tuple[str, Piece]]:
+        """Yield these pieces, of at most so many rows each, as this job or another computes them.
+
+        Raises:
+            OSError: the folder cannot be written, or has no room.
+        """
+        self.folder.mkdir(parents=True, exist_ok=True)
+        (self.folder / _MARKER).touch()
+        _evict(beside=self.folder)
+        left = dict(lengths)
+        for timeout in (0, -1):  # first the pieces that nobody is at, then the others
+            if left and timeout:
+                print("Waiting for another job that is filling the cache", flush=True)
+            for name in list(left):
+                with contextlib.suppress(Timeout), FileLock(self.folder / f"{name}.lock", timeout):
+                    piece = self.read(name) or self._write(name, compute, left)
+                    del left[name]
+                    yield name, piece
+
+    def _map(self, name: str) -> Piece:
+        with (self.folder / name).open("rb") as file:
+            with contextlib.suppress(OSError):  # a read-only cache serves as well
+                fcntl.flock(file, fcntl.LOCK_SH)  # held for as long as the mapping lives
+                os.utime(self.folder)
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        end = mapped.rfind(b"\n")
+        count, notes = json.loads(mapped[end:])
+        rows = np.frombuffer(memoryview(mapped)[:end], self.dtype)
+        return Piece(rows.reshape(count, *self.row_shape), notes)
+
+    def _write(self, name: str, compute: Compute, left: Mapping[str, int]) -> Piece:
+        partial = self.folder / f"{name}.partial"
+        try:
+            with partial.open("wb") as sink:
+                unwritten = [n for n in left if n == name or not (self.folder / n).exists()]
+                needed = self.row_bytes * sum(left[n] for n in unwritten)
+                if needed > self.disk_share * (free := free_bytes(self.folder)):
+                    raise OSError(f"it needs {bytes_text(needed)} but has {bytes_text(free)} free")
+                notes = compute(name, lambda rows: sink.write(rows.astype(self.dtype).tobytes()))
+                sink.write(f"\n{json.dumps([sink.tell() // self.row_bytes, notes])}".encode())
+                sink.flush()
+                os.fsync(sink.fileno())
+            partial.replace(self.folder / name)
+        finally:
+            partial.unlink(missing_ok=True)
+        return self._map(name)
 
 
-def _build(entry: Path, slot: str, table: ImageTable, how: Decoding) -> tuple[Pixels, Survey]:
-    side = how.side
-    _evict(entry.parent, slot)
-    needed, free = len(table.paths) * side * side * 3, free_bytes(entry.parent)
-    if needed > free:
-        raise UserError(
-            f"the image cache needs {bytes_text(needed)} but {entry.parent} has "
-            f"{bytes_text(free)} free; {_WAYS_OUT}"
-        )
-    partial = entry.with_name(f"{slot}.partial")
-    try:
-        with partial.open("wb") as sink:
-            survey = _survey(table, how, lambda pixels: sink.write(pixels.tobytes()))
-            sink.flush()
-            os.fsync(sink.fileno())
-        partial.replace(entry.with_suffix(".u8"))
-        partial.write_text(json.dumps(dataclasses.asdict(survey)))
-        partial.replace(entry.with_suffix(".json"))
-    finally:
+def _evict(beside: Path) -> None:
+    """Delete the entries that this one replaces and any long unused, unless a job has them open."""
+    key, long_ago = beside.name.partition("-")[0], time.time() - _KEPT_SECONDS
+    for folder in {marker.parent for marker in beside.parent.glob(f"*/{_MARKER}")} - {beside}:
         with contextlib.suppress(OSError):
-            partial.unlink()
-    return _map(entry, survey, side), survey
+            outdated = folder.name.startswith(f"{key}-") or folder.stat().st_mtime < long_ago
+            if outdated and not any(map(_is_open, folder.iterdir())):
+                shutil.rmtree(folder)
+    for file in list(beside.parent.iterdir()):
+        with contextlib.suppress(OSError):
+            loose = _LOOSE_FILE.fullmatch(file.name)
+            if loose and file.stat().st_mtime < long_ago and not _is_open(file):
+                file.unlink()
+
+
+def _is_open(path: Path) -> bool:
+    """Say whether a job has this piece mapped, or holds this lock to write one."""
+    with path.open("rb+") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+@dataclass(frozen=True)
+class Shards:
+    """Pieces of one length, but for the last, indexed as one array."""
+
+    pieces: list[Rows]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return sum(map(len, self.pieces)), *self.pieces[0].shape[1:]
+
+    def __getitem__(self, indices: Indices) -> Rows:
+        size = len(self.pieces[0])
+        return np.stack([self.pieces[index // size][index % size] for index in indices.tolist()])
+
+
+def shared_rows(folder: Path, shape: tuple[int, ...], compute: Callable[[Indices], Rows]) -> Shards:
+    """Return the features of this ``shape`` that ``folder`` holds, computing what it lacks.
+
+    Raises:
+        OSError: the folder cannot be written, or has no room.
+    """
+    entry = Entry(folder, shape[1:], np.float32, disk_share=0.8)  # runs need room too
+    size = max(_LEAST_ROWS, math.ceil(shape[0] / _MOST_PIECES))
+    spans = {str(s[0]): s for s in np.split(np.arange(shape[0]), range(size, shape[0], size))}
+
+    def compute_piece(name: str, keep: Callable[[Rows], object]) -> None:
+        keep(compute(spans[name]))
+
+    pieces = {name: piece for name in spans if (piece := entry.read(name))}
+    if missing := {name: len(span) for name, span in spans.items() if name not in pieces}:
+        with progress_bar("Computing features", sum(missing.values()), "image") as bar:
+            for name, piece in entry.fill(missing, compute_piece):
+                pieces[name] = piece
+                bar.update(len(piece.rows))
+    return Shards([pieces[name].rows for name in spans])

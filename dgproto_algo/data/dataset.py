@@ -75,6 +75,11 @@ class DomainData:
         """The number of each domain's first image."""
         return np.cumsum([0, *self.sizes[:-1]]).tolist()
 
+    @property
+    def spans(self) -> list[Indices]:
+        """The numbers of each domain's images."""
+        return np.split(np.arange(len(self.labels)), self.starts[1:])
+
     def locate(self, image: int) -> tuple[str, int, str]:
         """Return an image's domain, its number within that, and its file if it has one."""
         env = bisect.bisect_right(self.starts, image) - 1

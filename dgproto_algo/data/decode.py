@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import io
+import math
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import PIL
 from numpy.typing import NDArray
 from PIL import Image, ImageFile, PngImagePlugin, UnidentifiedImageError
 
@@ -19,7 +21,7 @@ from dgproto_algo.data.depth import ORIENTATION, Depth, PixelRange, check_size, 
 from dgproto_algo.errors import UserError
 from dgproto_algo.machine import usable_cores
 
-MAX_PIXELS = 300_000_000  # the largest phone cameras give 200 million
+DECODING = 3, PIL.__version__  # in every cache key; raise the number if pixels or caches change
 _CHUNK_BYTES = 2**24
 _SIXTEEN_BITS = (("I", "PPM"), ("I", "PNG"))
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -50,7 +52,7 @@ class Decoded:
 
     pixels: NDArray[np.uint8] | None = None
     size: tuple[int, int] = (0, 0)
-    digest: bytes = b""
+    digest: str = ""
     truncated: bool = False
     fault: str = ""
     depth: Depth | None = None
@@ -144,13 +146,13 @@ def _decode(path: Path, how: Decoding) -> Decoded:
 
 def decode_content(content: bytes, how: Decoding) -> Decoded:
     as_seen, pixel_range = how.as_seen, how.pixel_range
-    digest = hashlib.sha256(content).digest()
+    digest = hashlib.sha256(content).hexdigest()
     try:
         is_tiff = as_seen and content.startswith(_TIFF_STARTS)
-        if is_tiff and (deep := deep_tiff(content, pixel_range, MAX_PIXELS)):
+        if is_tiff and (deep := deep_tiff(content, pixel_range)):
             return replace(decode_image(deep[0], how), digest=digest, depth=deep[1])
         with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
-            check_size(*(size := image.size), MAX_PIXELS)
+            check_size(*(size := image.size))
             # Of 16-bit colour, Pillow keeps the upper byte only.
             cut = (
                 as_seen
@@ -193,7 +195,7 @@ def decode_files(
     with ThreadPoolExecutor(workers) as pool:
         for start in range(0, len(paths), chunk):
             files = [base / path for path in paths[start : start + chunk]]
-            share = -(-len(files) // workers)
+            share = math.ceil(len(files) / workers)
             shares = [files[i : i + share] for i in range(0, len(files), share)]
             with _pillow_set(tolerant=False):
                 results = [result for part in pool.map(decode_all, shares) for result in part]
@@ -214,7 +216,7 @@ class FilePixels:
     base: Path
     paths: list[str]
     how: Decoding
-    digests: Sequence[bytes]
+    digests: Sequence[str]
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
 from dgproto_algo.caveats import caveat
 from dgproto_algo.errors import UserError, some
 
 PixelRange = Sequence[float] | None  # the values of black and of white
-ORIENTATION = 0x0112
+ORIENTATION = ExifTags.Base.Orientation
+MAX_PIXELS = 300_000_000  # the largest phone cameras give 200 million
 
 
 class Depth(NamedTuple):
@@ -43,9 +44,7 @@ def eight_bit(
     return image, Depth(kind, low, high, white)
 
 
-def deep_tiff(
-    content: bytes, pixel_range: PixelRange, most: int
-) -> tuple[Image.Image, Depth] | None:
+def deep_tiff(content: bytes, pixel_range: PixelRange) -> tuple[Image.Image, Depth] | None:
     """Read a TIFF of over 8 bits, of which Pillow misreads many layouts. None for any other."""
     import tifffile
 
@@ -58,9 +57,9 @@ def deep_tiff(
         plain = one_plane and page.photometric in (1, 2) and (file.byteorder == "<" or bits == 16)
         if plain and page.compression not in tifffile.TIFF.DECOMPRESSORS:
             return None  # Pillow has codecs that tifffile needs another package for
-        check_size(page.imagewidth, page.imagelength, most)
+        check_size(page.imagewidth, page.imagelength)
         colours = 3 if page.photometric == 2 else 1
-        alpha = page.extrasamples in ((1,), (2,))
+        alpha = 1 if page.extrasamples in ((1,), (2,)) else 0
         if page.photometric > 2 or page.samplesperpixel != colours + alpha:
             raise ValueError(f"its {page.samplesperpixel} bands are neither grey nor RGB")
         array = page.asarray(squeeze=False)[:, 0].transpose(1, 2, 3, 0)
@@ -71,9 +70,9 @@ def deep_tiff(
         return image, depth
 
 
-def check_size(width: int, height: int, most: int) -> None:
-    if width * height > most:
-        raise ValueError(f"{width}×{height} is over the limit of {most:,} pixels")
+def check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise ValueError(f"{width}×{height} is over the limit of {MAX_PIXELS:,} pixels")
 
 
 def check_ranges(images: Iterable[tuple[str, Depth]]) -> PixelRange:

@@ -3,17 +3,17 @@
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dgproto_algo.caveats import caveat, incomplete, skipped
-from dgproto_algo.data.cache import Survey, cached_pixels, uncached_pixels
 from dgproto_algo.data.dataset import DomainData, Pixels
 from dgproto_algo.data.decode import Decoding, FilePixels
 from dgproto_algo.data.depth import Depth, PixelRange, check_ranges
+from dgproto_algo.data.pixels import Survey, file_pixels
 from dgproto_algo.data.sources.generated import generate
 from dgproto_algo.data.sources.layout import read_layout
 from dgproto_algo.data.table import ImageTable
@@ -76,44 +76,51 @@ def load_dataset(
     ``quiet`` is for a caller that itself reports ``skipped``, ``differences`` and copies.
     ``objects`` is data that the program holds, which takes the place of any files.
     """
-    info, how = dataset_info(dataset), Decoding(image_size, reads_as_seen(dataset), pixel_range)
+    info = dataset_info(dataset)
     if info.generated:
         return generate(dataset, data_dir, trial_seed)
-    objects, in_memory = info.load(data_dir) if info.load else objects, False
-    if objects is None:
-        table = read_table(dataset, data_dir, flags)
-    else:
-        from dgproto_algo.data.sources.objects import has_paths, read_objects, table_of_paths
-
-        if in_memory := not has_paths(objects, flags):
-            table, pixels, survey = read_objects(objects, dataset, flags, how)
-        else:
-            table = table_of_paths(objects, dataset, data_dir, flags)
-    if not in_memory:
-        pixels, survey = _file_pixels(table, how, cache)
+    how = Decoding(image_size, as_seen=reads_as_seen(dataset), pixel_range=pixel_range)
+    objects = info.load(data_dir) if info.load else objects
+    read, has_files = _reader(dataset, data_dir, flags, objects, cache)
+    table, pixels, survey = read(how)
+    _report_files(table, survey, skip_unreadable=skip_unreadable, quiet=quiet)
+    if pixel_range and not survey.deep:
+        warn("pixel_range has no effect: it is for your own images of over 8 bits")
+    content = survey.content
 
     def decoded_anew(**changes: Any) -> Pixels:
         other = dataclasses.replace(how, **changes)
         if isinstance(pixels, FilePixels):
             return dataclasses.replace(pixels, how=other)
-        if in_memory:
-            _, found, again = read_objects(objects, dataset, flags, other)
-        else:
-            found, again = _file_pixels(table, other, cache)
-        if again.digests != survey.digests:
+        _, found, again = read(other)
+        if again.content != content:
             raise UserError("the images changed while the run was starting")
         return found
 
-    _report_files(table, survey, skip_unreadable, quiet)
-    if pixel_range and not survey.deep:
-        warn("pixel_range has no effect: it is for your own images of over 8 bits")
-    pixel_range = pixel_range or check_ranges((p, Depth(*d)) for p, d in survey.deep.items())
-    data = _assemble(dataset, table, pixels, survey, pixel_range)
-    data = dataclasses.replace(data, decoded_anew=decoded_anew)
-    if in_memory:
-        data = dataclasses.replace(data, paths=None)
-    if info.small:
-        data = dataclasses.replace(data, paths=None, original_sizes=None)
+    kept = [row for row, path in enumerate(table.paths) if path not in survey.unreadable]
+    sizes = np.bincount(np.array(table.envs)[kept], minlength=len(table.domains)).tolist()
+
+    def column(values: list[int] | None) -> Any:
+        return None if values is None else np.array(values, dtype=np.int64)[kept]
+
+    data = DomainData(
+        classes=table.classes,
+        domains=table.domains,
+        sizes=sizes,
+        labels=column(table.labels),
+        pixels=pixels,
+        fingerprint=_fingerprint(table, kept, survey.digests),
+        paths=[table.paths[row] for row in kept] if has_files and not info.small else None,
+        original_sizes=None if info.small else np.array(survey.sizes, np.int32).reshape(-1, 2),
+        skipped=survey.unreadable,
+        differences=differences_from_official(dataset, table.domains, len(table.classes), sizes),
+        splits=column(table.splits),
+        groups=column(table.groups),
+        true_labels=column(table.true_labels),
+        content=content,
+        pixel_range=pixel_range or check_ranges((p, Depth(*d)) for p, d in survey.deep.items()),
+        decoded_anew=decoded_anew,
+    )
     if 0 in data.sizes:
         raise UserError(
             f"domain {data.domains[data.sizes.index(0)]} has no readable image:"
@@ -124,14 +131,37 @@ def load_dataset(
 
         data = with_fixes(data, Path(flags.fixes).expanduser(), table.base)
     if not quiet:
-        _refuse_copies(data, survey)
+        _refuse_copies(data, survey.digests)
         if data.differences:
             caveat(incomplete(dataset, data.differences))
     return data
 
 
-def _file_pixels(table: ImageTable, how: Decoding, cache: Path | None) -> tuple[Pixels, Survey]:
-    return uncached_pixels(table, how) if cache is None else cached_pixels(table, how, cache)
+def _reader(
+    dataset: str, data_dir: str | None, flags: SourceFlags, objects: Any, cache: Path | None
+) -> tuple[Callable[[Decoding], tuple[ImageTable, Pixels, Survey]], bool]:
+    """Return a function that decodes the dataset, and whether its images are files."""
+    if objects is None:
+        table = read_table(dataset, data_dir, flags)
+    else:
+        from dgproto_algo.data.sources.objects import has_paths, read_objects, table_of_paths
+
+        if not has_paths(objects, flags):
+            return lambda how: read_objects(objects, dataset, flags, how), False
+        table = table_of_paths(objects, dataset, data_dir, flags)
+    return lambda how: (table, *file_pixels(table, how, cache)), True
+
+
+def _fingerprint(table: ImageTable, rows: list[int], digests: list[str]) -> str:
+    """Digest the images of these rows with their labels and splits, but not their names."""
+    digest = hashlib.sha256(ascii((table.domains, table.classes)).encode())
+    for row, content in zip(rows, digests, strict=True):
+        digest.update(f"{table.envs[row]},{table.labels[row]}".encode() + bytes.fromhex(content))
+    if any(given := (table.splits, table.groups, table.true_labels)):
+        digest.update(
+            ascii([column and [column[row] for row in rows] for column in given]).encode()
+        )
+    return digest.hexdigest()[:16]
 
 
 def list_faults(faults: Mapping[str, str]) -> str:
@@ -140,7 +170,7 @@ def list_faults(faults: Mapping[str, str]) -> str:
     return "".join(lines[:_MOST_LISTED]) + more
 
 
-def _report_files(table: ImageTable, survey: Survey, skip_unreadable: bool, quiet: bool) -> None:
+def _report_files(table: ImageTable, survey: Survey, *, skip_unreadable: bool, quiet: bool) -> None:
     if survey.unreadable and not skip_unreadable:
         raise UserError(
             f"cannot read {len(survey.unreadable)} of the images in {table.base}; mend or remove "
@@ -152,47 +182,14 @@ def _report_files(table: ImageTable, survey: Survey, skip_unreadable: bool, quie
         caveat("reading what there is of truncated files", f": {some(survey.truncated)}")
 
 
-def _refuse_copies(data: DomainData, survey: Survey) -> None:
+def _refuse_copies(data: DomainData, digests: list[str]) -> None:
     """Holding out a copy of another domain would test on the training images."""
-    digests = survey.each_digest()
-    spans = zip(data.domains, data.starts, data.sizes, strict=True)
-    files = {
-        name: {digests[at] for at in range(start, start + size) if data.kept[at]}
-        for name, start, size in spans
-    }
-    sizes = dict(zip(data.domains, data.sizes, strict=True))
-    for first, second in itertools.combinations(files, 2):
+    files = [{digests[image] for image in span[data.kept[span]]} for span in data.spans]
+    for first, second in itertools.combinations(range(len(files)), 2):
         shared = len(files[first] & files[second])
-        if shared > max(min(sizes[first], sizes[second]) / 2, 1):
+        if shared > max(min(data.sizes[first], data.sizes[second]) / 2, 1):
             raise UserError(
-                f"{first} and {second} are taken as domains, but {shared:,} of their images are "
-                "the same; remove the copy, or point --data_dir at one of them"
+                f"{data.domains[first]} and {data.domains[second]} are taken as domains, but "
+                f"{shared:,} of their images are the same; remove the copy, or point --data_dir "
+                "at one of them"
             )
-
-
-def _assemble(
-    dataset: str, table: ImageTable, pixels: Pixels, survey: Survey, pixel_range: PixelRange
-) -> DomainData:
-    kept = np.array([path not in survey.unreadable for path in table.paths])
-    sizes = np.bincount(np.array(table.envs)[kept], minlength=len(table.domains)).tolist()
-
-    def column(values: list[int] | None) -> Any:
-        return None if values is None else np.array(values, dtype=np.int64)[kept]
-
-    return DomainData(
-        classes=table.classes,
-        domains=table.domains,
-        sizes=sizes,
-        labels=column(table.labels),
-        pixels=pixels,
-        fingerprint=survey.fingerprint,
-        paths=[path for path in table.paths if path not in survey.unreadable],
-        original_sizes=np.array(survey.sizes, dtype=np.int32).reshape(-1, 2),
-        skipped=survey.unreadable,
-        differences=differences_from_official(dataset, table.domains, len(table.classes), sizes),
-        splits=column(table.splits),
-        groups=column(table.groups),
-        true_labels=column(table.true_labels),
-        content=hashlib.sha256(survey.digests.encode()).hexdigest()[:16],
-        pixel_range=pixel_range,
-    )

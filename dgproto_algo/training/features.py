@@ -9,11 +9,11 @@ import torch
 
 from dgproto_algo.algorithms.base import Trainable
 from dgproto_algo.backbones import Backbone
-from dgproto_algo.data.cache import DECODING
+from dgproto_algo.data.cache import Rows, shared_rows
 from dgproto_algo.data.dataset import Indices
+from dgproto_algo.data.decode import DECODING
 from dgproto_algo.data.feed import Feed, FrozenOutputs, Images
 from dgproto_algo.data.load import reads_as_seen
-from dgproto_algo.data.shards import Rows, shared_rows
 from dgproto_algo.errors import warn
 from dgproto_algo.hparams.spec import Hparams
 from dgproto_algo.machine import cache_home

@@ -1,5 +1,9 @@
+import fcntl
+import mmap
 import os
 import shutil
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -7,14 +11,14 @@ import pytest
 from PIL import Image
 
 from dgproto_algo import UserError
-from dgproto_algo.data import cache
+from dgproto_algo.data import cache, pixels
 from dgproto_algo.data.load import load_dataset
 
 
 @pytest.fixture
 def builds(monkeypatch):
-    calls, original = [], cache._build
-    monkeypatch.setattr(cache, "_build", lambda *args: calls.append(1) or original(*args))
+    calls, original = [], cache.Entry._write
+    monkeypatch.setattr(cache.Entry, "_write", lambda *args: calls.append(1) or original(*args))
     return calls
 
 
@@ -35,7 +39,7 @@ def test_parallel_jobs_decode_once_and_share_a_memory_map(folders, builds):
         loaded = list(pool.map(load, [folders] * 4))
     assert len(builds) == 1 and sorted(folders.rglob("*")) == before
     for data in loaded:
-        assert isinstance(data.pixels, np.memmap)
+        assert isinstance(data.pixels.base.base.obj, mmap.mmap)
         assert_current(data, folders)
     assert load(folders, side=20).pixels.shape == (90, 20, 20, 3)
 
@@ -63,24 +67,50 @@ def test_any_change_of_the_files_replaces_the_entry(folders, change):
     after = load(folders)
     assert after.fingerprint != before
     assert_current(after, folders)
-    assert len(list(folders.parent.glob("cache/images/*.u8"))) == 1
+    assert len(list(folders.parent.glob("cache/images/*"))) == 1
 
 
-def test_entries_go_when_long_unused_but_not_while_in_use(folders):
+def test_entries_go_when_long_unused_but_not_while_in_use(folders, builds):
     in_use = load(folders, side=17)
     load(folders, side=18)
-    for path in folders.parent.glob("cache/images/*.u8"):
+    for path in folders.parent.glob("cache/images/*"):
         os.utime(path, (0, 0))
     load(folders, side=19)
-    sizes = {path.stat().st_size for path in folders.parent.glob("cache/images/*.u8")}
-    assert sizes == {in_use.pixels.size, 90 * 19 * 19 * 3}
+    assert len(list(folders.parent.glob("cache/images/*"))) == 2
+    assert np.array_equal(load(folders, side=17).pixels, in_use.pixels) and len(builds) == 3
 
 
-@pytest.mark.parametrize("suffix", ["u8", "json"])
-@pytest.mark.parametrize("damage", [lambda path: os.truncate(path, 100), os.unlink])
-def test_a_half_written_entry_is_rebuilt(folders, builds, suffix, damage):
+def test_the_loose_files_of_earlier_releases_go_when_long_unused(folders):
+    (images := folders.parent / "cache" / "images").mkdir(parents=True)
+    a, b = "a" * 16, "b" * 16
+    gone = [f"{a}-{a}.u8", f"{a}-{a}.json", f"{a}.lock", f"{a}.partial"]
+    mapped, recent, foreign = f"{b}-{a}.u8", f"{b}-{b}.u8", ["labels.json", f"{a}.json"]
+    for name in [*gone, mapped, *foreign]:
+        (images / name).touch()
+        os.utime(images / name, (0, 0))
+    (images / recent).touch()
+    with (images / mapped).open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_SH)
+        load(folders)
+    assert {path.name for path in images.iterdir() if path.is_file()} == {mapped, recent, *foreign}
+
+
+def test_a_cache_that_cannot_be_written_still_serves(folders, monkeypatch):
+    def refuse(*args, **options):
+        raise OSError(30, "Read-only file system")
+
     load(folders)
-    damage(next(folders.parent.glob(f"cache/images/*.{suffix}")))
+    for name in ("os.utime", "pathlib.Path.mkdir", "pathlib.Path.touch"):
+        monkeypatch.setattr(name, refuse)
+    assert_current(load(folders), folders)
+    with pytest.raises(UserError, match=r"Read-only file system.*--no_cache"):
+        load(folders, side=20)
+
+
+@pytest.mark.parametrize("length", [0, 100, 90 * 16 * 16 * 3, 90 * 16 * 16 * 3 + 100])
+def test_a_half_written_entry_is_rebuilt(folders, builds, length):
+    load(folders)
+    os.truncate(next(folders.parent.glob("cache/images/*/pixels")), length)
     assert_current(load(folders), folders)
     assert len(builds) == 2
 
@@ -97,6 +127,58 @@ def test_a_cache_inside_the_data_is_refused(folders):
 
 def test_too_small_a_disk_is_reported_before_decoding(folders, monkeypatch):
     monkeypatch.setattr(cache, "free_bytes", lambda path: 1000)
-    monkeypatch.setattr(cache, "_survey", None)
-    with pytest.raises(UserError, match=r"needs 69\.1 kB but .* 1\.0 kB free.*--no_cache"):
+    monkeypatch.setattr(pixels, "_survey", None)
+    with pytest.raises(UserError, match=r"needs 69\.1 kB but has 1\.0 kB free.*--no_cache"):
         load(folders)
+
+
+def rows_of(indices):
+    return np.float32(np.c_[indices, -indices])
+
+
+def test_jobs_divide_the_pieces_between_them(tmp_path):
+    both_at_work, computed, results = threading.Barrier(2, timeout=60), [], []
+
+    def compute(indices):
+        both_at_work.wait()
+        computed.append(indices[0])
+        return rows_of(indices)
+
+    def job():
+        results.append(cache.shared_rows(tmp_path / "entry", (200, 2), compute))
+
+    threads = [threading.Thread(target=job) for _ in range(2)]
+    for act in (threading.Thread.start, threading.Thread.join):
+        for thread in threads:
+            act(thread)
+    wanted = np.array([199, 0, 128, 127, 0])
+    assert sorted(computed) == [0, 128]
+    assert [np.array_equal(rows[wanted], rows_of(wanted)) for rows in results] == [True, True]
+
+
+def test_only_lost_pieces_are_computed_again_and_stale_entries_go(tmp_path):
+    for name in ("entry", "stale", "recent"):
+        cache.shared_rows(tmp_path / name, (400, 2), rows_of)
+    (tmp_path / "users").mkdir()
+    for name in ("stale", "users"):
+        os.utime(tmp_path / name, (time.time() - 30 * 86400,) * 2)
+    (tmp_path / "entry" / "128").unlink()
+    os.truncate(tmp_path / "entry" / "384", 150)
+    asked = []
+    rows = cache.shared_rows(
+        tmp_path / "entry", (400, 2), lambda i: asked.append(i[0]) or rows_of(i)
+    )
+    assert asked == [128, 384] and np.array_equal(rows[np.arange(400)], rows_of(np.arange(400)))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["entry", "recent", "users"]
+
+
+def test_features_that_are_mapped_or_being_computed_are_not_evicted(tmp_path):
+    def build_another_meanwhile(indices):
+        for name in ("mapped", "computing"):
+            os.utime(tmp_path / name, (0, 0))
+        cache.shared_rows(tmp_path / "another", (9, 2), rows_of)
+        return rows_of(indices)
+
+    mapped = cache.shared_rows(tmp_path / "mapped", (9, 2), rows_of)
+    computed = cache.shared_rows(tmp_path / "computing", (9, 2), build_another_meanwhile)
+    assert len(list(tmp_path.iterdir())) == 3 and mapped.shape == computed.shape

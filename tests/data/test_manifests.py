@@ -9,7 +9,7 @@ import pytest
 
 from dgproto_algo import UserError
 from dgproto_algo.cli.main import main
-from dgproto_algo.data import cache
+from dgproto_algo.data import pixels
 from dgproto_algo.data.load import load_dataset, read_table
 from dgproto_algo.results import collect
 from dgproto_algo.spec.flags import SourceFlags
@@ -150,7 +150,7 @@ def test_tests_use_true_labels_and_training_never_does(folders, tmp_path, monkey
     assert summary["real_noise_rate"] == (trained.worst != trained.true_label).mean() > 0.1
     assert not summary["changed_labels"] and "recall" in summary["cleaning"]
 
-    monkeypatch.setattr(cache, "_build", None)  # other labels decode nothing again
+    monkeypatch.setattr(pixels, "_survey", None)  # other labels decode nothing again
     blind = train(tmp_path / "blind", hparams, true_label_column="none", **options)
     files = [tmp_path / name / "selected.safetensors" for name in ("true", "blind")]
     assert files[0].read_bytes() == files[1].read_bytes()

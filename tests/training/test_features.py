@@ -1,9 +1,6 @@
 """The frozen stages' output, computed once."""
 
-import os
 import signal
-import threading
-import time
 from unittest import mock
 
 import numpy as np
@@ -14,7 +11,7 @@ from torch.testing import assert_close
 from dgproto_algo import load_model
 from dgproto_algo.backbones import Backbone
 from dgproto_algo.cli.main import main
-from dgproto_algo.data import shards
+from dgproto_algo.data import cache
 from dgproto_algo.training.loop import Trainer
 from dgproto_algo.training.resume import Stopped
 from tests.support import train, train_flags, write_folders
@@ -85,7 +82,7 @@ def test_what_changes_the_frozen_stages_input_is_not_cached(algorithm, options, 
 
 
 def test_without_room_the_run_warns_and_goes_on(options, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(shards, "free_bytes", lambda path: 1000)
+    monkeypatch.setattr(cache, "free_bytes", lambda path: 1000 if "features" in path.parts else 1e9)
     assert train(tmp_path / "run", FROZEN, **options)["steps_taken"] == 6
     assert "cannot cache the features" in capsys.readouterr().err
 
@@ -107,46 +104,6 @@ def test_a_loss_with_nothing_to_train_is_named(algorithm, hparams, idle, options
     assert f"{idle} has nothing left to train" in text if idle else "nothing left" not in text
 
 
-def rows_of(indices):
-    return np.float32(np.c_[indices, -indices])
-
-
-def test_jobs_divide_the_pieces_between_them(tmp_path):
-    both_at_work, computed, results = threading.Barrier(2, timeout=60), [], []
-
-    def compute(indices):
-        both_at_work.wait()
-        computed.append(indices[0])
-        return rows_of(indices)
-
-    def job():
-        results.append(shards.shared_rows(tmp_path / "entry", (200, 2), compute))
-
-    threads = [threading.Thread(target=job) for _ in range(2)]
-    for act in (threading.Thread.start, threading.Thread.join):
-        for thread in threads:
-            act(thread)
-    wanted = np.array([199, 0, 128, 127, 0])
-    assert sorted(computed) == [0, 128]
-    assert [np.array_equal(rows[wanted], rows_of(wanted)) for rows in results] == [True, True]
-
-
-def test_only_lost_pieces_are_computed_again_and_stale_entries_go(tmp_path):
-    for name in ("entry", "stale", "recent"):
-        shards.shared_rows(tmp_path / name, (400, 2), rows_of)
-    (tmp_path / "users").mkdir()
-    for name in ("stale", "users"):
-        os.utime(tmp_path / name, (time.time() - 30 * 86400,) * 2)
-    (tmp_path / "entry" / "128.npy").unlink()
-    os.truncate(tmp_path / "entry" / "384.npy", 150)
-    asked = []
-    rows = shards.shared_rows(
-        tmp_path / "entry", (400, 2), lambda i: asked.append(i[0]) or rows_of(i)
-    )
-    assert asked == [128, 384] and np.array_equal(rows[np.arange(400)], rows_of(np.arange(400)))
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["entry", "recent", "users"]
-
-
 def test_trials_of_a_generated_dataset_have_their_own_features(tmp_path):
     hparams, options = {"freeze_until": "layer2"}, {"steps": 1, "cache_dir": tmp_path / "cache"}
     train(tmp_path / "first", hparams, trial_seed=0, **options)
@@ -158,10 +115,10 @@ def test_trials_of_a_generated_dataset_have_their_own_features(tmp_path):
 
 def test_another_decoder_shares_neither_pixels_nor_features(options, tmp_path, monkeypatch):
     train(tmp_path / "first", FROZEN, steps=1, **options)
-    for module in ("data.cache", "training.features"):
+    for module in ("data.pixels", "training.features"):
         monkeypatch.setattr(f"dgproto_algo.{module}.DECODING", (1, "other"), raising=False)
     train(tmp_path / "second", FROZEN, steps=1, **options)
-    assert len(entries(options)) == len(list(options["cache_dir"].glob("images/*.u8"))) == 2
+    assert len(entries(options)) == len(list(options["cache_dir"].glob("images/*"))) == 2
 
 
 def test_a_resumed_run_takes_features_from_its_saved_layers(options, tmp_path, monkeypatch):

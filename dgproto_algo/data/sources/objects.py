@@ -12,9 +12,9 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from dgproto_algo.data.cache import Survey, surveyed
 from dgproto_algo.data.dataset import Indices, Pixels
 from dgproto_algo.data.decode import Decoded, Decoding, decode_content, decode_files, decode_image
+from dgproto_algo.data.pixels import Survey
 from dgproto_algo.data.sources.frames import chosen_columns, table_of
 from dgproto_algo.data.table import ImageTable, split_named
 from dgproto_algo.errors import UserError
@@ -67,14 +67,14 @@ def read_objects(
         pixels = np.memmap(file, np.uint8, "w+", shape=shape)
     decoded: list[Decoded] = []
     frames, classes = [], []
+    other_columns = dataclasses.replace(flags, path_column=None)
     key = "split" if all(split_named(str(name)) is not None for name in parts) else "domain"
 
     def read(name: object, images: Iterable[Any]) -> None:
         for index, image in enumerate(images):
             found = _decoded(image, how, f"image {index} of {name or 'the dataset'}")
-            pixels[len(decoded)] = found.pixels if found.pixels is not None else 0
-            # Keep no pixels in memory, only a sign that there were some.
-            decoded.append(dataclasses.replace(found, pixels=None if found.fault else pixels[0]))
+            pixels[len(decoded)] = 0 if found.pixels is None else found.pixels
+            decoded.append(dataclasses.replace(found, pixels=None))
 
     for name, part in parts.items():
         start = len(decoded)
@@ -90,19 +90,16 @@ def read_objects(
         frame = frame.assign(path=[str(start + index) for index in range(len(frame))])
         if name is not None and key not in frame:
             frame[key] = str(name)
-        frames.append(
-            chosen_columns(
-                frame, dataclasses.replace(flags, path_column=None), str(name or "the dataset")
-            )
-        )
+        frames.append(chosen_columns(frame, other_columns, str(name or "the dataset")))
         classes += [str(each) for each in names if str(each) not in classes]
     frame = pd.concat(frames, ignore_index=True)
     domains = list(map(str, parts)) if key == "domain" and None not in parts else ()
     table = table_of(frame, dataset, Path(), Path("the dataset"), classes, domains, files=False)
-    order = np.array(table.paths, dtype=np.int64)
-    survey = surveyed(table, (decoded[index] for index in order))
-    readable = order[[not decoded[index].fault for index in order]]
-    return table, _Reordered(pixels, readable), survey
+    survey = Survey()
+    for path in table.paths:
+        survey.add(path, decoded[int(path)])
+    readable = [path for path in table.paths if path not in survey.unreadable]
+    return table, _Reordered(pixels, np.array(readable, dtype=np.int64)), survey
 
 
 def _from_columns(
@@ -154,7 +151,7 @@ def _decoded(image: Any, how: Decoding, where: str) -> Decoded:
     image = image if isinstance(image, Image.Image) else _from_array(image, where)
     content = ascii((image.size, image.mode, image.getpalette())).encode() + image.tobytes()
     decoded = decode_image(image, how)
-    return dataclasses.replace(decoded, digest=hashlib.sha256(content).digest())
+    return dataclasses.replace(decoded, digest=hashlib.sha256(content).hexdigest())
 
 
 def _from_array(image: Any, where: str) -> Image.Image:
