@@ -6,17 +6,20 @@ import platform
 import shutil
 from pathlib import Path
 
+import psutil
+from platformdirs.unix import Unix
+
 
 def usable_cores() -> int:
     """Return the cores this process may use: its affinity, within ``OMP_NUM_THREADS``."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    affinity = getattr(psutil.Process(), "cpu_affinity", None)  # macOS has none
+    cores = len(affinity()) if affinity else psutil.cpu_count() or 1
     limit = os.environ.get("OMP_NUM_THREADS", "")
     return min(cores, int(limit)) if limit.isdecimal() and int(limit) else cores
 
 
 def memory_bytes() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return psutil.virtual_memory().total
 
 
 def keep_freed_memory() -> None:
@@ -35,7 +38,7 @@ def keep_freed_memory() -> None:
 def cache_home(override: str | None = None) -> Path:
     if chosen := override or os.environ.get("DGPROTO_CACHE_DIR"):
         return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dgproto"
+    return Unix("dgproto").user_cache_path  # on macOS too, beside PyTorch's and Hugging Face's
 
 
 def free_bytes(path: Path) -> int:
@@ -45,9 +48,7 @@ def free_bytes(path: Path) -> int:
 
 
 def bytes_text(count: float) -> str:
-    unit, size = next(
-        (unit, size)
-        for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
-        if count >= size or unit == "kB"
-    )
-    return f"{count / size:.1f} {unit}"
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count / 1e3:.1f} kB"

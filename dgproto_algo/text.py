@@ -41,15 +41,11 @@ def write_csv(file: TextIO, columns: Sequence[str], rows: Iterable[Sequence[obje
 
 def aligned(rows: Sequence[Sequence[str]], left: int = 1) -> str:
     """Lay rows out in columns: the first ``left`` flush left, the others flush right."""
-    import wcwidth  # a CJK character takes two columns, and a combining accent none
+    from tabulate import tabulate  # with wcwidth, a CJK character takes two columns
 
-    widths = [max(map(wcwidth.width, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(
-            (wcwidth.ljust if column < left else wcwidth.rjust)(cell, width)
-            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in rows
+    sides = ["left" if column < left else "right" for column in range(len(rows[0]))]
+    return tabulate(
+        rows, tablefmt="plain", colalign=sides, disable_numparse=True, preserve_whitespace=True
     )
 
 

@@ -126,9 +126,8 @@ class Backbone(nn.Module):
         if last != "all" and last not in stages:
             raise unknown("freeze_until stage", last, {**stages, "all": []})
         count = len(stages) if last == "all" else list(stages).index(last) + 1
-        for layers in list(stages.values())[:count]:
-            self._kept_in_eval += [layer.requires_grad_(False) for layer in layers]
         self.frozen_stages = max(self.frozen_stages, count)
+        self._kept_in_eval += [layer.requires_grad_(False) for layer in self.frozen_layers()]
         self.train(self.training)
 
     def train(self, mode: bool = True) -> Self:

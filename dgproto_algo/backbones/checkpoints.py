@@ -2,6 +2,7 @@
 
 import argparse
 import pickle
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ State = dict[str, Tensor]
 # Of a checkpoint's several networks, those that their makers evaluate, or that we always took.
 _PREFERRED = ("teacher", "encoder_q", "base_encoder", "state_dict", "model")
 _SCALAR, _ARRAY = np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]
-# Plain data that scripts save beside the weights: their flags, and NumPy's figures.
+# Plain data that scripts save beside the weights: their flags, and NumPy's numbers.
 _HARMLESS: list[Any] = [
     argparse.Namespace,
     *(np.ndarray, np.dtype, _SCALAR, _ARRAY),
@@ -63,11 +64,11 @@ def network_part(
     state: State, keys: Collection[str], part: str | None, path: Path
 ) -> tuple[str, State]:
     """Return the prefix under which most of ``keys`` stand, and what stands there."""
-    counts: dict[str, int] = {"": 0}
+    counts = Counter({"": 0})
     for name in state:
         for at in (0, *(at + 1 for at, sign in enumerate(name) if sign == ".")):
             if name[at:] in keys:
-                counts[name[:at]] = counts.get(name[:at], 0) + 1
+                counts[name[:at]] += 1
     found = [prefix for prefix, count in counts.items() if count == max(counts.values())]
     names = some(prefix.rstrip(".") or "its top level" for prefix in found)
     if part:

@@ -5,7 +5,7 @@ from torch import nn
 from dgproto_algo.backbones.base import Backbone
 
 # Each layer's (channels, kernel, stride). mnist_cnn has the shape of DomainBed's MNIST network,
-# so that figures compare; digits_cnn shrinks the image sooner and does a fifteenth of the work.
+# so that results compare; digits_cnn shrinks the image sooner and does a fifteenth of the work.
 LAYOUTS = {
     "mnist_cnn": ((64, 3, 1), (128, 3, 2), (128, 3, 1), (128, 3, 1)),
     "digits_cnn": ((32, 5, 2), (64, 3, 2), (128, 3, 2), (128, 3, 1)),

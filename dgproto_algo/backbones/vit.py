@@ -68,7 +68,7 @@ class ViT(TimmBackbone):
             self._stages[f"block{index}"] = last = [_Unpacked(), block, _Packed()]
         last[-1:] = network.norm, network.fc_norm, TokenMap(network.num_prefix_tokens, class_token)
         width = network.embed_dim
-        self.widths = (width,) * len(network.blocks) + (width * (1 + class_token),)
+        self.widths = (width,) * len(network.blocks) + (2 * width if class_token else width,)
         network.attn_pool = None
 
     def stages(self) -> dict[str, list[nn.Module]]:

@@ -45,8 +45,8 @@ def with_fixes(data: DomainData, file: Path, base: Path) -> DomainData:
         fixes={image: (int(data.labels[image]), label) for image, label in fixes.items()},
         fingerprint=digest.hexdigest()[:16] if len(changed) else data.fingerprint,
     )
-    for name, kept in zip(data.domains, np.split(fixed.kept, data.starts[1:]), strict=True):
-        if not kept.any():
+    for name, span in zip(data.domains, data.spans, strict=True):
+        if not fixed.kept[span].any():
             raise UserError(f"{file} drops every image of {name}")
     return fixed
 

@@ -19,7 +19,7 @@ def given_parts(
     count = len(data.labels)
     groups = np.arange(count) if data.groups is None else data.groups
     given = np.full(count, TRAIN) if data.splits is None else data.splits
-    spans = np.split(np.arange(count), data.starts[1:])
+    spans = data.spans
     splits = _completed(given, groups, spans, trial_seed, holdout)
     sources = np.concatenate([span for env, span in enumerate(spans) if env not in held_out])
     seen = np.isin(groups, groups[sources[splits[sources] != TEST]])

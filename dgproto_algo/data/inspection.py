@@ -15,12 +15,8 @@ _BATCH = 256
 
 
 def count_table(data: DomainData) -> str:
-    counts = np.array(
-        [
-            np.bincount(data.labels[span][data.kept[span]], minlength=len(data.classes))
-            for span in np.split(np.arange(len(data.labels)), data.starts[1:])
-        ]
-    )
+    labels = [data.labels[span[data.kept[span]]] for span in data.spans]
+    counts = np.array([np.bincount(own, minlength=len(data.classes)) for own in labels])
     lines = [*zip(data.classes, counts.T, strict=True), ("all", counts.sum(axis=1))]
     body = [[name, *(f"{count:,}" for count in [*row, row.sum()])] for name, row in lines]
     return aligned(
@@ -73,5 +69,6 @@ def duplicate_report(data: DomainData, splits: Splits, most: int) -> str:
         found = list(filter(applies, groups))
         lines.append(f"Groups of identical images {kind}: {len(found)}")
         lines += [f"  {some(map(describe, group), 4)}" for group in found[:most]]
-        lines += [f"  and {len(found) - most} more"] * (len(found) > most)
+        if len(found) > most:
+            lines.append(f"  and {len(found) - most} more")
     return "\n".join(lines)

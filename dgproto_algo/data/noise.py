@@ -53,7 +53,7 @@ class Corruption:
             projections = seed_hash(self.trial_seed, "instance")  # one for all domains and parts
             scores = instance_scores(self.thumbnails[indices], labels, classes, projections) / 255
         try:
-            protocol = classes, hp["noise_type"], rate
-            return corrupt_labels(labels, *protocol, seed, hp.get("noise_matrix"), scores)
+            kind, matrix = hp["noise_type"], hp.get("noise_matrix")
+            return corrupt_labels(labels, classes, kind, rate, seed, matrix=matrix, scores=scores)
         except ValueError as error:  # of a plugin's noise
             raise UserError(str(error)) from error

@@ -5,26 +5,26 @@ from numpy.typing import NDArray
 
 from dgproto_algo.data.dataset import Indices
 
-Chances = NDArray[np.float64]
+Probabilities = NDArray[np.float64]
 
 
 class Pool:
     """Draws ``images`` evenly, or each class equally often if ``balanced``.
 
-    After :meth:`train_on` it repeats the draws it would have made before, as far as the new chances
-    allow (a maximal coupling). A cleaned run and its plain twin thus differ by the cleaning alone,
-    and not also by the luck of their batches.
+    After :meth:`train_on` it repeats the draws it would have made before, as far as the new
+    probabilities allow (a maximal coupling). A cleaned run and its plain twin thus differ by the
+    cleaning alone, and not also by the luck of their batches.
     """
 
     def __init__(self, images: Indices, labels: Indices, balanced: bool) -> None:
         self.images, self.balanced = images, balanced
-        self._first = self._now = self._chances(labels, np.ones(len(images), bool))
+        self._first = self._now = self._probabilities(labels, np.ones(len(images), bool))
         self._cumulative = _cumulative(self._first)
-        self._gains: Chances | None = None
+        self._gains: Probabilities | None = None
 
     def train_on(self, labels: Indices, dropped: Indices) -> None:
         """Never draw the ``dropped`` images, and balance by these labels."""
-        self._now = self._chances(labels, ~np.isin(self.images, dropped))
+        self._now = self._probabilities(labels, ~np.isin(self.images, dropped))
         gains = (self._now - self._first).clip(min=0)
         self._gains = _cumulative(gains) if gains.any() else None
 
@@ -41,7 +41,7 @@ class Pool:
             places = np.where(refused, others, places)
         return self.images[places]
 
-    def _chances(self, labels: Indices, kept: NDArray[np.bool_]) -> Chances:
+    def _probabilities(self, labels: Indices, kept: NDArray[np.bool_]) -> Probabilities:
         weights = kept.astype(np.float64)
         if self.balanced:
             classes = labels[self.images[kept]]
@@ -49,6 +49,6 @@ class Pool:
         return weights / weights.sum()
 
 
-def _cumulative(weights: Chances) -> Chances:
+def _cumulative(weights: Probabilities) -> Probabilities:
     cumulative = np.cumsum(weights)
     return cumulative / cumulative[-1]

@@ -84,8 +84,8 @@ def make_splits(
     corrupted = Corruption(data, hparams, trial_seed).labels
 
     def usual_parts(env: int, held: bool) -> dict[str, Indices]:
-        fractions = holdout_fraction, uda_fraction
-        pieces = split_domain(data.sizes[env], seed_hash(trial_seed, env), held, *fractions)
+        seed = seed_hash(trial_seed, env)
+        pieces = split_domain(data.sizes[env], seed, held, holdout_fraction, uda_fraction)
         return {part: local + data.starts[env] for part, local in pieces.items()}
 
     is_usual = data.splits is None and data.groups is None
@@ -103,7 +103,7 @@ def make_splits(
                 elif part in noisy_parts:
                     labels[indices] = corrupted(env, indices, noise_seed(seed, part))
         if as_source is not None:
-            indices = (usual_parts(env, False) if is_usual else pieces)["in"]
+            indices = (usual_parts(env, held=False) if is_usual else pieces)["in"]
             indices = indices[data.kept[indices]]
             as_source[indices] = corrupted(env, indices, noise_seed(seed, "in"))
     sources = [env for env in range(len(data.domains)) if env not in held_out]
@@ -142,7 +142,7 @@ def check_splits(splits: Splits, data: DomainData) -> None:
 
 
 def training_images(splits: Splits) -> Indices:
-    """Return the training images, in the order in which batches and verdicts number them."""
+    """Return the training images, in the order in which batches and the detector number them."""
     return np.concatenate([splits.parts[part] for part in splits.of_sources("in")])
 
 
@@ -176,8 +176,7 @@ def check_noise_rate(splits: Splits, data: DomainData, nominal: Rate) -> None:
 
 def changed_labels(splits: Splits, data: DomainData) -> list[Sequence[object]]:
     """Return a row of ``noise.csv`` for each label that the noise changed."""
-    changed = injected(splits, data).tolist()
     return [
         (*data.locate(image), data.classes[data.labels[image]], data.classes[splits.labels[image]])
-        for image in changed
+        for image in injected(splits, data).tolist()
     ]

@@ -7,6 +7,7 @@ import tarfile
 import threading
 import types
 import zipfile
+from importlib.machinery import ModuleSpec
 
 import pytest
 from PIL import Image
@@ -82,6 +83,7 @@ def files(root):
         ),
         lambda: zipped(name.replace("/", "\\") for name in FILES),
         lambda: tarred(f"./PACS/{name}" for name in FILES),
+        lambda: tarred((name.replace("/", "\\") for name in FILES), mode=0),
         lambda: parquet(FILES),
     ],
 )
@@ -139,59 +141,54 @@ def test_an_incomplete_copy_is_taken_on_request_and_never_overwritten(tmp_path, 
 
 
 @pytest.fixture
-def server(monkeypatch):
+def hub(monkeypatch, tmp_path):
+    """Answer as the Hugging Face hub does, and return a function that names a file there."""
+    bodies = {"page": b"<html>", "pacs": zipped(FILES)}
+
     class Handler(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):  # as the Hugging Face hub answers
-            self.send_response(200)
+        def do_HEAD(self):
+            body = bodies.get(self.path.rpartition("/")[2], b"")
+            self.send_response(200 if body else 404)
             self.send_header("X-Repo-Commit", "a" * 40)
-            self.send_header("ETag", "b" * 64)
-            self.send_header("Content-Length", str(len(zipped(FILES))))
+            self.send_header("ETag", hashlib.sha256(body).hexdigest())
+            self.send_header("Content-Length", str(len(body)))
+            if not body:
+                self.send_header("X-Error-Code", "EntryNotFound")
             self.end_headers()
+            return body
 
         def do_GET(self):
-            body = b"<html>" if self.path == "/page" else zipped(FILES)
-            self.send_response(404 if self.path == "/gone" else 200)
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body[:100] if self.path == "/short" else body)
+            self.wfile.write(self.do_HEAD())
+
+    def file(name, sha256=None):
+        sha256 = sha256 or hashlib.sha256(bodies.get(name, b"")).hexdigest()
+        folder = f"http://127.0.0.1:{running.server_port}/datasets/someone/pacs/resolve/{'a' * 40}"
+        return download.Source(f"{folder}/{name}", needs="huggingface_hub", sha256=sha256)
 
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as running:
         threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://127.0.0.1:{running.server_port}"
+        yield file
         running.shutdown()
 
 
-def test_sources_are_tried_in_turn(server, tmp_path, capsys):
-    sources = [download.Source(f"{server}/{path}") for path in ("gone", "page", "short")]
-    download.SOURCES["PACS"] = [*sources, download.Source(f"{server}/ok", "0" * 64)]
-    words = ["download", "PACS", "--data_dir", str(tmp_path)]
-    assert main(words) == 1 and not list(tmp_path.iterdir())
+def test_sources_are_tried_in_turn(hub, tmp_path, capsys):
+    download.SOURCES["PACS"] = [hub("gone"), hub("page"), hub("pacs", sha256="0" * 64)]
+    words = ["download", "PACS", "--data_dir", str(tmp_path / "data")]
+    assert main(words) == 1 and not list((tmp_path / "data").iterdir())
     error = capsys.readouterr().err
-    assert all(text in error for text in ("404", "HTML", "incomplete", "checksum", "--archive"))
-    download.SOURCES["PACS"].append(download.Source(f"{server}/ok"))
-    assert main(words) == 0 and len(files(tmp_path)) == 28
-
-
-def test_the_hubs_files_go_through_its_client(server, tmp_path, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
-    url = f"{server}/datasets/someone/pacs/resolve/{'a' * 40}/data/pacs.zip"
-    download.SOURCES["PACS"] = [download.Source(url)]
-    assert main(["download", "PACS", "--data_dir", str(tmp_path / "data")]) == 0
-    assert len(files(tmp_path / "data")) == 28 and list(tmp_path.glob("hub/*someone*"))
-
-
-def test_a_matching_checksum_passes(tmp_path):
-    (tmp_path / "file").write_bytes(content := zipped(FILES))
-    source = download.Source((tmp_path / "file").as_uri(), hashlib.sha256(content).hexdigest())
-    download.SOURCES["PACS"] = [source]
-    assert main(["download", "PACS", "--data_dir", str(tmp_path / "data")]) == 0
+    assert all(text in error for text in ("404", "HTML", "checksum", "--archive"))
+    download.SOURCES["PACS"].append(hub("pacs"))
+    assert main(words) == 0 and len(files(tmp_path / "data")) == 28
 
 
 def test_drive_files_go_through_gdown(tmp_path, monkeypatch):
-    def fetch(id, output):
-        (tmp_path / output).write_bytes(zipped(FILES) if id == "abc" else b"")
+    def fetch(url, output):
+        (tmp_path / output).write_bytes(zipped(FILES) if url == "abc" else b"")
 
-    monkeypatch.setitem(sys.modules, "gdown", types.SimpleNamespace(download=fetch))
-    download.SOURCES["PACS"] = [download.Source(drive_id="abc")]
+    gdown = types.SimpleNamespace(download=fetch, __spec__=ModuleSpec("gdown", None))
+    monkeypatch.setitem(sys.modules, "gdown", gdown)
+    download.SOURCES["PACS"] = [download.Source("abc", needs="gdown")]
     assert main(["download", "PACS", "--data_dir", str(tmp_path)]) == 0

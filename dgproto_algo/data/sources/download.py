@@ -3,7 +3,6 @@
 import hashlib
 import re
 import shutil
-import urllib.request
 from collections import Counter
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -18,6 +17,7 @@ from dgproto_algo.data.table import ImageTable
 from dgproto_algo.errors import DgprotoError, UserError, warn
 from dgproto_algo.spec.catalog import DATASETS, differences_from_official
 
+_DRIVE = "https://drive.google.com/uc?id="
 _HUB_URL = re.compile(
     r"(?P<endpoint>.+?)/datasets/(?P<repo_id>.+?)/resolve/(?P<revision>\w+)/(?P<filename>.+)"
 )
@@ -25,15 +25,11 @@ _HUB_URL = re.compile(
 
 @dataclass(frozen=True)
 class Source:
-    """A URL with its file's SHA-256 where that is known, or the id of a Google Drive file."""
+    """A file on the Hugging Face hub or on Google Drive, with its SHA-256 where that is known."""
 
-    url: str = ""
+    url: str
+    needs: str  # the optional package that fetches or reads it
     sha256: str = ""
-    drive_id: str = ""
-    needs: str = ""
-
-    def __str__(self) -> str:
-        return self.url or f"https://drive.google.com/uc?id={self.drive_id}"
 
 
 SOURCES = {
@@ -41,12 +37,12 @@ SOURCES = {
         Source(
             "https://huggingface.co/datasets/flwrlabs/pacs/resolve/"
             "394113073258ead631f617d2e13bb377c0715c4b/data/train-00000-of-00001.parquet",
-            "4fc041ee92eec6043fe6e2859e8bdd138e5f958bc621afd153879812cbe65ff5",
+            sha256="4fc041ee92eec6043fe6e2859e8bdd138e5f958bc621afd153879812cbe65ff5",
             needs="pyarrow",
         ),
-        Source(drive_id="1JFr8f805nMUelQWWmfnJR3y4_SYoN5Pd", needs="gdown"),
+        Source(f"{_DRIVE}1JFr8f805nMUelQWWmfnJR3y4_SYoN5Pd", needs="gdown"),
     ],
-    "VLCS": [Source(drive_id="1skwblH1_okBwxWxmRsp9_qi15hyPpxg8", needs="gdown")],
+    "VLCS": [Source(f"{_DRIVE}1skwblH1_okBwxWxmRsp9_qi15hyPpxg8", needs="gdown")],
 }
 
 
@@ -92,28 +88,26 @@ def _install_from_sources(dataset: str, work: Path, target: Path, allow_incomple
             _install(dataset, file, work, target, allow_incomplete)
             return
         except (DgprotoError, OSError) as error:
-            failures.append(f"\n  {source}: {error}")
+            failures.append(f"\n  {source.url}: {error}")
     raise DgprotoError(
         f"cannot download {dataset}; fetch it by hand and pass --archive FILE.{''.join(failures)}"
     )
 
 
 def _fetch(source: Source, file: Path) -> Path:
-    if source.needs and find_spec(source.needs) is None:
+    if find_spec(source.needs) is None:
         raise UserError(f"this source needs `pip install {source.needs}`")
-    print(f"Downloading {source}", flush=True)
+    print(f"Downloading {source.url}", flush=True)
     try:
-        if source.drive_id:
-            import gdown
-
-            gdown.download(id=source.drive_id, output=str(file))
-        elif on_hub := _HUB_URL.fullmatch(source.url):
+        if on_hub := _HUB_URL.fullmatch(source.url):
             from huggingface_hub import hf_hub_download
 
             options: Any = on_hub.groupdict()
             file = Path(hf_hub_download(repo_type="dataset", **options))
         else:
-            urllib.request.urlretrieve(source.url, file)
+            import gdown
+
+            gdown.download(source.url, output=str(file))
     except Exception as error:  # each client has its own classes of error
         raise DgprotoError(" ".join(str(error).split())[:200]) from error
     with file.open("rb") as content:

@@ -108,16 +108,16 @@ def table_of(
         raise UserError(f"{root} has only the class {names[0]}; it takes at least 2")
     numbers = {name: number for number, name in enumerate(names)} | {"": -1}
     return ImageTable(
-        base,
-        root,
-        list(ordered),
-        names,
-        frame.path.tolist(),
-        frame.env.tolist(),
-        frame.label.map(numbers).tolist(),
-        frame.split.tolist() if "split" in frame else None,
-        frame.group.factorize()[0].tolist() if "group" in frame else None,
-        frame.true_label.map(numbers).tolist() if "true_label" in frame else None,
+        base=base,
+        root=root,
+        domains=list(ordered),
+        classes=names,
+        paths=frame.path.tolist(),
+        envs=frame.env.tolist(),
+        labels=frame.label.map(numbers).tolist(),
+        splits=frame.split.tolist() if "split" in frame else None,
+        groups=frame.group.factorize()[0].tolist() if "group" in frame else None,
+        true_labels=frame.true_label.map(numbers).tolist() if "true_label" in frame else None,
     )
 
 
@@ -178,12 +178,10 @@ def refuse_rows(frame: pd.DataFrame, wrong: Any, problem: str, shown: str | None
 
 
 def _rows(frame: pd.DataFrame, shown: str | None = None, most: int = 6) -> str:
-    first, several = frame.head(most), frame.origin.nunique() > 1
-    names = [
-        f"{row.origin} " * several
-        + f"row {row.row}"
-        + (f" ({getattr(row, shown)})" if shown else "")
-        for row in first.itertuples()
-    ]
+    several, names = frame.origin.nunique() > 1, []
+    for row in frame.head(most).itertuples():
+        name = f"{row.origin} row {row.row}" if several else f"row {row.row}"
+        names.append(f"{name} ({getattr(row, shown)})" if shown else name)
     more = f" and {len(frame) - most:,} more" if len(frame) > most else ""
-    return f"{first.origin.iloc[0]}, " * (not several) + ", ".join(names) + more
+    listed = ", ".join(names) + more
+    return listed if several else f"{frame.origin.iloc[0]}, {listed}"

@@ -10,7 +10,7 @@ from dgproto_algo.data.sources.files import Folder, Scan
 from dgproto_algo.data.table import ONE_DOMAIN, ImageTable, split_named
 from dgproto_algo.errors import UserError, some, warn
 from dgproto_algo.spec.catalog import DATASETS, DatasetInfo
-from dgproto_algo.text import name_key
+from dgproto_algo.text import name_key, printable
 
 Value = TypeVar("Value")
 
@@ -67,14 +67,12 @@ def layout_below(dataset: str, base: Path, folder: str, given_splits: bool = Fal
     if scan.empty_folders:
         warn(f"ignoring folders without images: {some(scan.empty_folders)}")
 
-    spelling = _spellings(_by_parent([f for folders in domains.values() for f in folders]))
+    spelling = _spellings(class_folders := _class_folders(domains))
     classes = sorted(set(spelling.values()))
     if len(classes) < 2:
         raise UserError(f"{base / folder} has only the class {classes[0]}; it takes at least 2")
-    _check_level([f for folders in domains.values() for f in folders], classes)
-    paths: list[str] = []
-    envs: list[int] = []
-    labels: list[int] = []
+    _check_level(class_folders, classes)
+    rows: list[tuple[str, int, int]] = []
     splits: dict[str, int] = {}
     for env, (domain, folders) in enumerate(domains.items()):
         by_class: dict[str, list[str]] = defaultdict(list)
@@ -84,10 +82,8 @@ def layout_below(dataset: str, base: Path, folder: str, given_splits: bool = Fal
                 splits |= dict.fromkeys(images, _split_above(class_folder))
         if missing := [name for name in classes if name not in by_class]:
             caveat(f"domain {domain} has no images of {some(missing)}")
-        for label, name in enumerate(classes):
-            paths += by_class[name]
-            envs += [env] * len(by_class[name])
-            labels += [label] * len(by_class[name])
+        rows += [(path, env, at) for at, name in enumerate(classes) for path in by_class[name]]
+    paths, envs, labels = map(list, zip(*rows, strict=True))
     given = [splits[path] for path in paths] if given_splits else None
     return ImageTable(base, base / folder, list(domains), classes, paths, envs, labels, given)
 
@@ -101,8 +97,7 @@ def _split_above(class_folder: Folder) -> int:
 
 def _check_emptied(empty_folders: list[str], domains: dict[str, list[Folder]]) -> None:
     """Passing over a domain without images would shift the numbers of the others."""
-    class_folders = [folder for folders in domains.values() for folder in folders]
-    shapes = {(folder.path.count("/"), name_key(folder.name)) for folder in class_folders}
+    shapes = {(folder.path.count("/"), name_key(folder.name)) for folder in _class_folders(domains)}
     for path in empty_folders:
         parent, _, name = path.rpartition("/")
         is_class = (path.count("/"), name_key(name)) in shapes and parent in empty_folders
@@ -113,7 +108,9 @@ def _check_emptied(empty_folders: list[str], domains: dict[str, list[Folder]]) -
 def _domains(root: Folder, location: Path, given: bool) -> dict[str, list[Folder]]:
     """Return each domain's class folders."""
     # A lone folder is a domain if it holds classes, directly or within splits.
-    while len(root.folders) == 1 and _depth(root) > 2 + _is_split(root.folders[0].folders):
+    while len(root.folders) == 1 and _depth(root) > (
+        3 if _is_split(root.folders[0].folders) else 2
+    ):
         root = root.folders[0]  # a wrapper, such as an archive's own folder
         warn(f"taking the folders in {root.path} as the domains")
     if _depth(root) < 1:
@@ -132,7 +129,7 @@ def _domains(root: Folder, location: Path, given: bool) -> dict[str, list[Folder
     known = {name_key(c.name) for top in tops if len(top.folders) > 1 for c in top.folders}
     loose = list(root.images)
     domains: dict[str, list[Folder]] = defaultdict(list)
-    names = _spellings(_by_parent(tops))
+    names = _spellings(tops)
     for top in tops:
         level = top
         while len(level.folders) == 1 and _depth(level) > 1:
@@ -169,11 +166,8 @@ def _check_level(class_folders: list[Folder], classes: list[str]) -> None:
         )
 
 
-def _by_parent(folders: list[Folder]) -> list[list[str]]:
-    siblings = defaultdict(list)
-    for folder in folders:
-        siblings[folder.path.rpartition("/")[0]].append(folder.name)
-    return list(siblings.values())
+def _class_folders(domains: dict[str, list[Folder]]) -> list[Folder]:
+    return [folder for folders in domains.values() for folder in folders]
 
 
 def _is_split_name(name: str) -> bool:
@@ -220,24 +214,26 @@ def _merge_splits(parent: Folder, given: bool) -> list[Folder]:
 
 def _composed(name: str) -> str:
     """Return one Unicode form of a name, as text even if the file system's bytes were not."""
-    return unicodedata.normalize("NFC", name.encode(errors="backslashreplace").decode())
+    return unicodedata.normalize("NFC", printable(name))
 
 
-def _spellings(groups: list[list[str]]) -> dict[str, str]:
-    """Map each name to its commonest spelling. Two spellings within one group stay two names."""
+def _spellings(folders: list[Folder]) -> dict[str, str]:
+    """Map each name to its commonest spelling. Two spellings in one parent stay two names."""
+    siblings = defaultdict(set)
+    for folder in folders:
+        siblings[folder.path.rpartition("/")[0]].add(_composed(folder.name))
     variants: dict[str, Counter[str]] = defaultdict(Counter)
     distinct = set()
-    for names in groups:
-        composed = sorted({_composed(name) for name in names})
-        for name in composed:
+    for names in siblings.values():
+        for name in sorted(names):
             variants[name_key(name)][name] += 1
-        distinct |= {key for key, n in Counter(map(name_key, composed)).items() if n > 1}
+        distinct |= {key for key, n in Counter(map(name_key, names)).items() if n > 1}
     for key, counts in variants.items():
         if len(counts) > 1:
-            verdict = "as different names" if key in distinct else "as one name"
-            caveat(f"taking {some(map(repr, counts))} {verdict}")
+            how = "as different names" if key in distinct else "as one name"
+            caveat(f"taking {some(map(repr, counts))} {how}")
     spelling = {}
-    for name in (name for names in groups for name in names):
+    for name in {folder.name for folder in folders}:
         key = name_key(_composed(name))
         spelling[name] = _composed(name) if key in distinct else variants[key].most_common(1)[0][0]
     return spelling
@@ -249,6 +245,6 @@ def in_official_order(domains: dict[str, Value], info: DatasetInfo) -> dict[str,
     official = {name: by_key.get(name_key(name)) for name in info.domains}
     if not official or None in official.values():
         return domains
-    if strays := [name for name in domains if name not in official.values()]:
-        warn(f"ignoring folders that are not domains of the benchmark: {some(strays)}")
+    if others := [name for name in domains if name not in official.values()]:
+        warn(f"ignoring folders that are not domains of the benchmark: {some(others)}")
     return {name: domains[str(folder)] for name, folder in official.items()}

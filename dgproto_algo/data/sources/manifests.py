@@ -37,8 +37,9 @@ def read_manifests(dataset: str, data_dir: str | None, flags: SourceFlags) -> Im
 
 
 def _split_of(file: Path) -> str | None:
-    found = {split_named(word) for word in name_key(file.stem).split()} - {None}
-    return SPLITS[found.pop() or 0] if len(found) == 1 else None
+    splits = map(split_named, name_key(file.stem).split())
+    found = {SPLITS[split] for split in splits if split is not None}
+    return found.pop() if len(found) == 1 else None
 
 
 def read_manifest(file: Path, flags: SourceFlags) -> pd.DataFrame:
