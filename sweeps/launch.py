@@ -1,6 +1,7 @@
 """Run what a plan still lacks."""
 
 import contextlib
+import functools
 import os
 import shlex
 import signal
@@ -8,13 +9,14 @@ import threading
 from collections.abc import Iterator
 
 from dgproto_algo.caveats import tally
+from dgproto_algo.cli.main import main
 from dgproto_algo.errors import UserError
 from dgproto_algo.progress import progress_bar
 from dgproto_algo.spec.identity import pairs_text
 from dgproto_algo.store.folder import RunFolder, read_json
 from dgproto_algo.store.migrate import caveats_of
 from dgproto_algo.workflows.ensemble import members_retrained, score_ensemble
-from sweeps import pool, preflight
+from sweeps import preflight
 from sweeps.launchers import Options, launcher_module, local
 from sweeps.launchers.on_slurm import in_queue
 from sweeps.plan import Job, Plan, train_flags
@@ -58,22 +60,13 @@ def _is_scored(folder: RunFolder, members: list[Job]) -> bool:
 
 def launch(plan: Plan, options: Options) -> int:
     """Check every job, run those that are not done, and return 1 if any of them failed."""
-    try:
-        return _launch(plan, options)
-    finally:
-        pool.close_idle()
-
-
-def _launch(plan: Plan, options: Options) -> int:
     launcher = launcher_module(options.launcher)
     jobs = list(plan.jobs.values())
     todo = [job for job in jobs if not job.folder.done.exists()]
     preflight.check_disk(todo, options.output_dir)
     on_cluster = options.launcher == "slurm" or options.ray_address or "RAY_ADDRESS" in os.environ
     if todo and (launcher is local or not on_cluster):
-        local.check_device(options)
-    if todo and launcher is local:
-        local.start_workers(options, len(todo))
+        local.check_device(options.device)
     print(f"Checking {len(jobs)} jobs; {len(todo)} are left to run", flush=True)
     preflight.check_jobs(jobs)
     tasks = [_task(job, options) for job in todo]
@@ -84,7 +77,7 @@ def _launch(plan: Plan, options: Options) -> int:
         bar = progress_bar("Sweep", len(tasks), "job", mininterval=0, disable=options.no_wait)
         with _sigterm_as_interrupt(), ended as tasks_ending, bar:
             for task in tasks_ending:
-                failed += not RunFolder(task.output_dir).done.exists()
+                failed += not task.folder.done.exists()
                 bar.set_postfix(failed=failed, refresh=False)
                 bar.update()
     for path, members in plan.ensembles.items():
@@ -97,12 +90,15 @@ def _launch(plan: Plan, options: Options) -> int:
 
 
 def _task(job: Job, options: Options) -> Task:
-    from dgproto_algo.backbones import starts_pretrained
+    work = functools.partial(_train, train_flags(job.spec), job.spec.device)
+    return Task(work, job.folder, threads=options.cpus_per_job, retries=options.retries)
 
-    hparams, flags = job.hparams, train_flags(job.spec)
-    downloads = starts_pretrained(hparams) and not hparams["weights"]
-    network = (hparams["backbone"], hparams["image_size"]) if downloads else None
-    return Task(flags, job.spec.output_dir, options.cpus_per_job, options.retries, network=network)
+
+def _train(flags: list[str], device: str) -> None:
+    """What a job's process does."""
+    local.check_device(device)  # on a cluster, the launcher could not
+    if code := main(["train", *flags]):
+        raise SystemExit(code)
 
 
 @contextlib.contextmanager

@@ -1,76 +1,75 @@
-"""One job as a child process, the same under every launcher."""
+"""One job and its retries, the same under every launcher."""
 
 import contextlib
-import os
 import signal
+import tempfile
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from multiprocessing.process import BaseProcess
 
 from dgproto_algo.store.folder import RunFolder
-from sweeps import pool
+from sweeps import worker
 
 _POLL_SECONDS = 1
 
 
 @dataclass
 class Task:
-    """Runs ``dgproto train`` with ``flags``, again if a signal ends it, and records a failure."""
+    """Calls ``work`` in a new process, again if a signal ends it, and records a failure.
 
-    flags: list[str]
-    output_dir: str
+    ``work`` must be picklable. It finishes the run in ``folder``, or raises a ``DgprotoError``.
+    """
+
+    work: Callable[[], object]
+    folder: RunFolder
     threads: int
     retries: int
-    stopping: bool = False
-    _child: pool.Worker | None = None
-    network: tuple[str, int] | None = None  # the pretrained backbone and its image size
+    _stopping: bool = field(default=False, init=False)
+    _process: BaseProcess | None = field(default=None, init=False)
 
-    def run(self, environment: Mapping[str, str] | None = None) -> bool:
-        """Return whether the run is done."""
-        folder = RunFolder(self.output_dir)
-        environment = job_environment(self.threads, environment or {})
+    def run(self, environment: Mapping[str, str]) -> None:
+        """Return once the run is done, has failed or was stopped."""
         attempts = 0
-        while not self.stopping:
-            if folder.is_locked():  # by an earlier launch's job, which may yet finish it
+        while not self._stopping:
+            if self.folder.is_locked():  # by an earlier launch's job, which may yet finish it
                 time.sleep(_POLL_SECONDS)
                 continue
-            if folder.done.exists():
-                break
-            folder.failure.unlink(missing_ok=True)
+            if self.folder.done.exists():
+                return
+            self.folder.failure.unlink(missing_ok=True)
             code, cause = self._attempt(environment)
-            if self.stopping or folder.done.exists() or folder.is_locked():
+            if self._stopping or self.folder.done.exists() or self.folder.is_locked():
                 continue
             attempts += 1
-            if attempts > self.retries or not (code < 0 or code > 128):
-                record_failure(folder, cause)
-                break
-        return folder.done.exists()
+            if attempts > self.retries or 0 <= code <= 128:  # the other codes are a signal's
+                self.record_failure(cause)
+                return
 
     def stop(self) -> None:
-        """Ask the child to save and exit. Safe from another thread or a signal handler."""
-        self.stopping = True
-        if self._child and self._child.stdin:
-            self._child.stdin.close()
+        """Ask the job to save and exit. Safe from another thread or a signal handler."""
+        self._stopping = True
+        if process := self._process:
+            process.terminate()
 
-    def _attempt(self, environment: dict[str, str]) -> tuple[int, str]:
-        with pool.borrowed(environment) as worker:
-            self._child = worker
-            if self.stopping:
+    def record_failure(self, cause: str) -> None:
+        with contextlib.suppress(OSError):  # the cause may be a full disk
+            self.folder.path.mkdir(parents=True, exist_ok=True)
+            self.folder.failure.write_text(cause + "\n", "utf-8")
+
+    def _attempt(self, environment: Mapping[str, str]) -> tuple[int, str]:
+        """Return the exit code, and the cause in case that is a failure."""
+        # A run keeps its own logs. This one catches what comes before them, or from a crash.
+        with tempfile.NamedTemporaryFile("r", errors="replace") as errors:
+            try:
+                self._process = worker.start(self.work, self.threads, environment, errors.name)
+            except (EOFError, ConnectionError):
+                return 255, "the fork server ended while it loaded the libraries"
+            if self._stopping:
                 self.stop()
-            code, errors = worker.run(self.flags, self.network)
-            self._child = None
-        return code, _cause(code, errors)
-
-
-def job_environment(threads: int, more: Mapping[str, str]) -> dict[str, str]:
-    limits = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
-    return {**os.environ, **limits, **more}
-
-
-def record_failure(folder: RunFolder, cause: str) -> None:
-    with contextlib.suppress(OSError):  # the cause may be a full disk
-        folder.path.mkdir(parents=True, exist_ok=True)
-        folder.failure.write_text(cause + "\n", "utf-8")
+            code = worker.wait(self._process)
+            self._process = None
+            return code, _cause(code, errors.read())
 
 
 def _cause(code: int, errors: str) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 import timm
 from torch import Tensor, nn
 
-from dgproto_algo.backbones import dinov2, preloaded
+from dgproto_algo.backbones import dinov2
 from dgproto_algo.backbones.base import Backbone
 from dgproto_algo.backbones.checkpoints import network_part, read_checkpoint
 from dgproto_algo.backbones.small_cnn import LAYOUTS
@@ -38,8 +38,6 @@ def create(
     name: str, side: int, pretrained: bool, weights: str | None, part: str | None = None
 ) -> tuple[Any, str]:
     """Return the network for images of this ``side``, without a classifier, and its origin."""
-    if pretrained and not weights and (kept := preloaded.take((name, side))):
-        return kept
     name = _full_name(name)
     architecture = dinov2.ARCHITECTURES.get(name, name)
     config = timm.get_pretrained_cfg(architecture)
@@ -53,10 +51,6 @@ def create(
         where = f"{weights}, under {taken}" if taken else weights
         return network, f"{name.partition('.')[0]}, weights from {where}"
     return network, f"{name}, random initial weights"
-
-
-def preload(name: str, side: int) -> None:
-    preloaded.keep((name, side), lambda: create(name, side, True, None))
 
 
 def _blank(architecture: str, options: dict[str, Any]) -> Any:

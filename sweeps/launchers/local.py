@@ -10,9 +10,8 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from dgproto_algo.errors import UserError
 from dgproto_algo.machine import memory_bytes, usable_cores
-from sweeps import pool
 from sweeps.launchers import Options
-from sweeps.task import Task, job_environment
+from sweeps.task import Task
 
 _MEMORY_PER_CPU_JOB = 4 * 2**30  # a ResNet-50 at the paper's batch
 
@@ -45,15 +44,9 @@ def _has_apple_gpu() -> bool:
     return torch.backends.mps.is_available()
 
 
-def start_workers(options: Options, jobs: int) -> None:
-    """Let the workers import while the launcher checks the jobs."""
-    for slot in slots(options)[:jobs]:
-        pool.start(job_environment(options.cpus_per_job, slot))
-
-
-def check_device(options: Options) -> None:
+def check_device(device: str) -> None:
     """Refuse, before any data is read, a sweep that would miss this machine's GPU."""
-    if options.device in ("auto", "cuda"):
+    if device in ("auto", "cuda"):
         from dgproto_algo.training.devices import refuse_unusable_gpu
 
         refuse_unusable_gpu()

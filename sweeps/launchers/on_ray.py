@@ -1,32 +1,20 @@
 """Jobs as Ray tasks, on a running cluster or on a private instance started for the sweep."""
 
-import contextlib
 import os
 import socket
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dgproto_algo.errors import UserError
-from dgproto_algo.store.folder import RunFolder
+from sweeps import worker
 from sweeps.launchers import Options
-from sweeps.task import Task, record_failure
+from sweeps.task import Task
 
 _PROXY_KEYS = ("http_proxy", "no_proxy")
 
 
 def _run_task(task: Task, environment: dict[str, str]) -> None:
     task.run(environment)
-
-
-@contextlib.contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
-    before = dict(os.environ)
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
 
 
 def _connect(options: Options) -> tuple[Any, dict[str, str]]:
@@ -50,7 +38,7 @@ def _connect(options: Options) -> tuple[Any, dict[str, str]]:
             "http_proxy": f"http://127.0.0.1:{unused.getsockname()[1]}",
             "no_proxy": "127.0.0.1,localhost",
         }
-        with _environment(private):
+        with worker.environment(private):
             import ray
 
             ray.init(address="local", include_dashboard=False, log_to_driver=False)
@@ -64,7 +52,7 @@ def run(tasks: Sequence[Task], options: Options) -> Iterator[Task]:
         on_gpu = options.device == "cuda" or (options.device == "auto" and cluster.get("GPU"))
         if options.device == "cuda" and not cluster.get("GPU"):
             print("The cluster has no GPU yet; jobs wait for one", flush=True)
-        # By default Ray ends a worker that had a GPU, and so ours, after each job.
+        # By default Ray ends a worker that had a GPU, and so its fork server, after each job.
         remote = ray.remote(max_calls=0)(_run_task).options(
             num_cpus=options.cpus_per_job,
             num_gpus=1 / options.jobs_per_gpu if on_gpu else 0,
@@ -82,7 +70,7 @@ def run(tasks: Sequence[Task], options: Options) -> Iterator[Task]:
                 ray.get(ended)
             except ray.exceptions.RayError as error:
                 cause = str(error).strip().splitlines()[-1]
-                record_failure(RunFolder(task.output_dir), f"{type(error).__name__}: {cause}")
+                task.record_failure(f"{type(error).__name__}: {cause}")
             yield task
     finally:
         ray.shutdown()

@@ -12,7 +12,7 @@ from typing import Any
 from dgproto_algo.errors import DgprotoError, UserError, warn
 from dgproto_algo.store.folder import RunFolder
 from sweeps.launchers import Options
-from sweeps.task import Task, record_failure
+from sweeps.task import Task
 
 WARNING_SECONDS = 120
 MOST_REQUEUES = 20
@@ -26,18 +26,18 @@ class Requeued:
     task: Task
 
     def __call__(self) -> None:
-        if not self.task.run():
-            raise RuntimeError(f"the run failed; see {self.task.output_dir}")
+        self.task.run({})
+        if not self.task.folder.done.exists():
+            raise RuntimeError(f"the run failed; see {self.task.folder.path}")
 
     def checkpoint(self) -> Any:
         from submitit.helpers import DelayedSubmission
 
         self.task.stop()
-        folder, deadline = RunFolder(self.task.output_dir), time.monotonic() + WARNING_SECONDS / 2
-        while folder.is_locked() and time.monotonic() < deadline:  # until it has saved
+        deadline = time.monotonic() + WARNING_SECONDS / 2
+        while self.task.folder.is_locked() and time.monotonic() < deadline:  # until it has saved
             time.sleep(0.2)
-        fresh = dataclasses.replace(self.task, stopping=False, _child=None)
-        return DelayedSubmission(Requeued(fresh))
+        return DelayedSubmission(Requeued(dataclasses.replace(self.task)))  # a copy is not stopped
 
 
 def _slurm(*command: str) -> str:
@@ -96,9 +96,8 @@ def run(tasks: Sequence[Task], options: Options) -> Iterator[Task]:
     from submitit.core.utils import FailedJobError
 
     executor, limit = _executor(options), array_limit()
-    folders = {task.output_dir: RunFolder(task.output_dir) for task in tasks}
-    queued = in_queue(list(folders.values()))
-    fresh = [task for task in tasks if folders[task.output_dir].path.name not in queued]
+    queued = in_queue([task.folder for task in tasks])
+    fresh = [task for task in tasks if task.folder.path.name not in queued]
     for start in range(0, len(fresh), limit):
         array = fresh[start : start + limit]
         try:
@@ -106,23 +105,21 @@ def run(tasks: Sequence[Task], options: Options) -> Iterator[Task]:
         except FailedJobError as error:
             raise DgprotoError(f"sbatch refused the jobs: {str(error).strip()}") from error
         for task, job in zip(array, jobs, strict=True):
-            folder = folders[task.output_dir]
-            folder.path.mkdir(parents=True, exist_ok=True)
-            folder.failure.unlink(missing_ok=True)
-            folder.slurm_job.write_text(job.job_id)
+            task.folder.path.mkdir(parents=True, exist_ok=True)
+            task.folder.failure.unlink(missing_ok=True)
+            task.folder.slurm_job.write_text(job.job_id)
     print(f"Submitted {len(fresh)} jobs; {len(queued)} were in the queue already", flush=True)
     waiting = [] if options.no_wait else list(tasks)
     while waiting:
         time.sleep(_POLL_SECONDS)
         try:
-            queued = in_queue([folders[task.output_dir] for task in waiting])
+            queued = in_queue([task.folder for task in waiting])
         except DgprotoError as error:  # a busy controller is no reason to stop watching
             warn(str(error))
             continue
-        for task in [t for t in waiting if folders[t.output_dir].path.name not in queued]:
-            folder = folders[task.output_dir]
-            if not (folder.done.exists() or folder.failure.exists()):
-                job = folder.slurm_job.read_text()
-                record_failure(folder, f"Slurm job {job} ended early; see {executor.folder}")
+        for task in [task for task in waiting if task.folder.path.name not in queued]:
+            if not (task.folder.done.exists() or task.folder.failure.exists()):
+                job = task.folder.slurm_job.read_text()
+                task.record_failure(f"Slurm job {job} ended early; see {executor.folder}")
             waiting.remove(task)
             yield task

@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from dgproto_algo import UserError, default_hparams
-from dgproto_algo.backbones import build_backbone, live_batch_norms, preloaded
+from dgproto_algo.backbones import build_backbone, live_batch_norms
 from dgproto_algo.backbones.folding import FoldedBatchNorm2d, fold_batch_norms
 
 
@@ -90,22 +90,3 @@ def test_a_failed_download_says_how_to_give_a_file(monkeypatch):
 def test_an_unknown_backbone_gets_a_suggestion(name, hint):
     with pytest.raises(UserError, match=f"did you mean '{hint}"):
         build(name)
-
-
-@pytest.mark.parametrize("name", ["test_resnet", "test_vit"])
-def test_a_preloaded_network_moves_the_generator_as_building_it_does(name):
-    def make():
-        return timm.create_model(name)
-
-    preloaded.keep(name, make)
-    draws = []
-    for get in (lambda: preloaded.take(name), make):
-        torch.manual_seed(3)
-        assert get() is not None
-        draws.append(torch.randn(5))
-    assert torch.equal(*draws) and preloaded.take(name) is None
-
-
-def test_one_whose_draws_depend_on_their_values_is_not_kept():
-    preloaded.keep("odd", lambda: (torch.empty(4).normal_() > 2).any())
-    assert preloaded.take("odd") is None

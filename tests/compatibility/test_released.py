@@ -75,7 +75,7 @@ def test_its_sweep_resumes_the_stopped_run_and_redoes_nothing(released, monkeypa
     (stopped,) = (path.parent for path in released.glob("sweep/*/resume.safetensors"))
     others = [folder for folder in (released / "sweep").iterdir() if folder != stopped]
     before = list(map(contents, others))
-    monkeypatch.setattr(Task, "run", lambda task, slot: main(["train", *task.flags]))
+    monkeypatch.setattr(Task, "run", lambda task, slot: task.work())
     words = [str(released / "grid.toml"), "--output_dir", str(released / "sweep")]
     assert sweeps(["launch", *words, "--device", "cpu", "--jobs", "1"]) == 0
     output = capsys.readouterr().out

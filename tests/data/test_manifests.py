@@ -163,7 +163,7 @@ def test_a_grid_takes_a_manifest_and_tables_name_the_labels(folders, tmp_path, m
     grid = {"manifest": "labels.csv", "algorithms": "ERM", "trials": 1, "steps": 1, "hparams": TINY}
     grid["runs"] = [{"label_column": name} for name in ("worst", "true_label")]
     (folders / "grid.json").write_text(json.dumps(grid))
-    monkeypatch.setattr(Task, "run", lambda task, slot: main(["train", *task.flags]))
+    monkeypatch.setattr(Task, "run", lambda task, slot: task.work())
     words = [str(folders / "grid.json"), "--output_dir", str(tmp_path / "runs"), "--device", "cpu"]
     assert sweeps(["launch", *words]) == 0
     rows = collect(tmp_path / "runs").query("is_average")

@@ -220,14 +220,9 @@ def test_a_grid_names_its_plugins_from_its_own_folder(tmp_path, monkeypatch):
     grid = {"plugins": "smoothed.py", "datasets": "Debug28", "algorithms": ["ERM", "Smoothed"]}
     grid |= {"trials": 1, "test_envs": [0], "steps": 1, "vary": {"smoothing": [0.1, 0.2]}}
     (tmp_path / "grid.json").write_text(json.dumps(grid))
-    launched = []
-
-    def run(task, slot):
-        launched.append(task.flags)
-        return main(["train", *task.flags])
-
-    monkeypatch.setattr(Task, "run", run)
+    monkeypatch.setattr(Task, "run", lambda task, slot: task.work())
     words = [str(tmp_path / "grid.json"), "--output_dir", str(tmp_path / "runs"), "--device", "cpu"]
     assert sweeps(["launch", *words]) == 0
-    assert all(f"--plugin={tmp_path / 'smoothed.py'}" in flags for flags in launched)
+    runs = [json.loads(file.read_text()) for file in tmp_path.glob("runs/*/run.json")]
+    assert [run["args"]["plugin"] for run in runs] == [[str(tmp_path / "smoothed.py")]] * 3
     assert labels(tmp_path / "runs") == ["ERM", "Smoothed", "Smoothed (smoothing=0.2)"]

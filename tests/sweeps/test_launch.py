@@ -1,5 +1,8 @@
+import functools
 import json
 import os
+import pickle
+import runpy
 import shutil
 import signal
 import subprocess
@@ -83,7 +86,7 @@ def test_it_survives_killing_a_worker_and_the_launcher(launcher, unbroken, tmp_p
     environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
 
     def workers(process):
-        return [c for c in process.children(recursive=True) if "sweeps.worker" in _cmdline(c)]
+        return [c for c in process.children(recursive=True) if _is_worker(c)]
 
     first = psutil.Popen(command, env=environment)
     saved = wait_for(lambda: next(tmp_path.glob("*/*/resume.safetensors"), None))
@@ -93,7 +96,7 @@ def test_it_survives_killing_a_worker_and_the_launcher(launcher, unbroken, tmp_p
     orphans = first.children(recursive=True)
     first.kill()
     first.wait()
-    wait_for(lambda: not any("sweeps.worker" in _cmdline(process) for process in orphans))
+    wait_for(lambda: not any(_is_worker(process) for process in orphans))
     wait_for(lambda: not RunFolder(saved.parent).is_locked())
     main(words("status", tmp_path))
     assert "cut off" in capsys.readouterr().out
@@ -102,6 +105,11 @@ def test_it_survives_killing_a_worker_and_the_launcher(launcher, unbroken, tmp_p
     for process in orphans:
         if _cmdline(process):
             process.kill()
+
+
+def _is_worker(process):
+    """The fork server and its jobs share one command line."""
+    return any("multiprocessing.forkserver" in word for word in _cmdline(process))
 
 
 def _holds(process, folder):
@@ -127,7 +135,7 @@ def test_one_failure_stops_nothing_else_and_shows(tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_a_worker_outlives_a_crash_and_its_jobs_equal_runs_by_themselves(tmp_path, capsys):
+def test_a_crash_takes_one_job_and_the_others_equal_runs_by_themselves(tmp_path):
     text = f"""import os, torch
 import dgproto_algo as dg
 @dg.register_algorithm
@@ -149,8 +157,10 @@ test_envs = [1]
 steps = 3
 vary = {{ crash = [true, false], lr = [1e-3, 2e-3] }}"""
     more = "--jobs", "1", "--retries", "0", "--cpus_per_job", "2"
-    assert main(words("launch", tmp_path, *more, grid=grid)) == 1
-    output, progress = capsys.readouterr()
+    flags = words("launch", tmp_path, *more, grid=grid)
+    sweep = python("-m", "sweeps", *flags, cwd=tmp_path, check=False)
+    output, progress = sweep.stdout, sweep.stderr
+    assert sweep.returncode == 1
     assert "2 done, 0 running, 2 failed" in output and "killed by SIGABRT" in output
     assert all(f"Sweep: {ended}/4" in progress for ended in range(5))
     assert len(set((tmp_path / "parents").read_text().splitlines())) == 1
@@ -160,6 +170,61 @@ vary = {{ crash = [true, false], lr = [1e-3, 2e-3] }}"""
     python("-m", "dgproto_algo", "train", *train_flags(RunSpec(**args)), cwd=tmp_path, env=threads)
     for name in ("selected.safetensors", "logits.safetensors"):
         assert (last / name).read_bytes() == (tmp_path / "a" / name).read_bytes()
+
+
+def script_task(root, text, retries=0):
+    (root / "script.py").write_text(f"HERE = {str(root)!r}\n{text}")
+    work = functools.partial(runpy.run_path, str(root / "script.py"))
+    return Task(work, RunFolder(root / "run"), threads=1, retries=retries)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("can_fork", [True, False])
+def test_a_job_gets_its_environment_and_ends_as_a_program_does(can_fork, tmp_path, monkeypatch):
+    if not can_fork:
+        monkeypatch.setattr("sweeps.worker._start_server", lambda: None)
+    text = """import atexit, os, sys, threading
+sys.log = log = open(HERE + "/log", "w")
+print(os.environ["CUDA_VISIBLE_DEVICES"], os.environ["OMP_NUM_THREADS"], file=log)
+atexit.register(print, "handler", file=log)
+threading.Timer(0.2, print, ["thread"], {"file": log}).start()
+raise KeyError("lost")
+"""
+    before, task = dict(os.environ), script_task(tmp_path, text, retries=2)
+    task.run({"CUDA_VISIBLE_DEVICES": "7"})
+    assert (tmp_path / "log").read_text() == "7 1\nthread\nhandler\n"
+    assert task.folder.failure.read_text() == "KeyError: 'lost'\n"
+    assert dict(os.environ) == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ending", "attempts", "cause"),
+    [
+        ("os.kill(os.getpid(), 9)", 3, "killed by SIGKILL (out of memory?)"),
+        ("raise dgproto_algo.UserError('no such key')", 1, "no such key"),
+    ],
+)
+def test_only_a_killed_job_is_retried(ending, attempts, cause, tmp_path):
+    text = f"import os, dgproto_algo\nopen(HERE + '/log', 'a', 1).write('x\\n')\n{ending}"
+    task = script_task(tmp_path, text, retries=2)
+    task.run({})
+    assert (tmp_path / "log").read_text() == "x\n" * attempts
+    assert task.folder.failure.read_text() == cause + "\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["SIGINT", "Ctrl-C"])
+def test_jobs_save_before_an_interrupted_launcher_exits(send, tmp_path):
+    flags = words("launch", tmp_path, "--jobs", "1", "--steps", "100000")
+    command = [sys.executable, "-m", "sweeps", *flags]
+    with subprocess.Popen(command, process_group=0, stderr=subprocess.PIPE, text=True) as launcher:
+        curve = wait_for(lambda: next(tmp_path.glob("*/*/curve.jsonl"), None))
+        send(launcher.pid, signal.SIGINT)
+        assert launcher.wait() == 130
+        folder = RunFolder(curve.parent)
+        assert (folder.path / "resume.safetensors").exists() and not folder.is_locked()
+        assert not folder.failure.exists() and "Traceback" not in launcher.stderr.read()
 
 
 def test_every_job_is_checked_before_the_first_starts(tmp_path, capsys):
@@ -190,7 +255,7 @@ def slurm_commands(tmp_path, monkeypatch):
     """Commands that answer as Slurm's do, with arrays of at most two, and run nothing."""
     pytest.importorskip("submitit")
     scripts = {
-        "scontrol": "echo 'MaxArraySize            = 2'",
+        "scontrol": """[ "$*" = "show config" ] && echo 'MaxArraySize            = 2'""",
         "sbatch": 'cat "$1" >> "$0.log"; echo "Submitted batch job $(grep -c array= "$0.log")"',
         "squeue": "echo 1_0",
         "srun": "",
@@ -217,12 +282,13 @@ def test_slurms_warning_signal_saves_and_hands_back_a_job_that_resumes(unbroken,
     pytest.importorskip("submitit")
     done = next(unbroken.glob("*/*-SelfAdaptive-*"))
     args = json.loads((done / "run.json").read_text())["args"] | {"output_dir": str(tmp_path)}
-    job = on_slurm.Requeued(Task(train_flags(RunSpec(**args)), str(tmp_path), 1, 0))
+    work = functools.partial(dgproto, ["train", *train_flags(RunSpec(**args))])
+    job = on_slurm.Requeued(Task(work, RunFolder(tmp_path), threads=1, retries=0))
     requeued = []
 
     def on_warning(number, frame):
         if (tmp_path / "curve.jsonl").exists() and signal.setitimer(signal.ITIMER_REAL, 0):
-            requeued.append(job.checkpoint().function)
+            requeued.append(pickle.loads(pickle.dumps(job.checkpoint().function)))
 
     before = signal.signal(signal.SIGALRM, on_warning)
     signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
@@ -248,7 +314,7 @@ def test_an_ensemble_follows_its_retrained_members(tmp_path, monkeypatch, capsys
         frame = collect(tmp_path, selections=["eoa"]).query("metric == 'ood' and domain == '15'")
         return next(frame[frame.algorithm == "EoA(SelfAdaptive)"].itertuples())
 
-    monkeypatch.setattr(Task, "run", lambda task, slot: dgproto(["train", *task.flags]))
+    monkeypatch.setattr(Task, "run", lambda task, slot: task.work())
     run("launch")
     old, members = ensembles_row(), list(tmp_path.glob("*/*-SelfAdaptive-*"))
     commands = [json.loads((member / "run.json").read_text())["args"] for member in members]

@@ -12,7 +12,7 @@ from benchmarks import gpu_check, gpu_steps
 from dgproto_algo.cli.main import main
 from dgproto_algo.training import devices, precision
 from dgproto_algo.training import preparation as run
-from sweeps import cli, worker
+from sweeps import cli
 from sweeps.launchers import Options, local
 from tests.fake_gpu import fake_gpu
 from tests.support import signal_at, train, train_flags
@@ -46,12 +46,17 @@ def test_a_run_says_why_it_misses_the_gpu(old_driver, tmp_path, capsys):
 def test_a_sweep_does_not_start_then(old_driver, tmp_path, capsys, monkeypatch):
     assert cli.main(["launch", "smoke", "--output_dir", str(tmp_path / "out")]) == 2
     assert "--device cpu" in capsys.readouterr().err and not (tmp_path / "out").exists()
-    monkeypatch.setattr(worker, "_stop_with_the_launcher", lambda: None)
-    assert worker._train(["--device=auto"]) == 2  # as on a cluster's node
-    assert "too old" in capsys.readouterr().err
-    local.check_device(Options(output_dir=tmp_path, device="cpu"))
+    local.check_device("cpu")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert devices.unusable_gpu() is None
+
+
+def test_a_job_on_a_clusters_node_refuses_then(old_driver, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("sweeps.launchers.on_slurm.run", lambda tasks, _: (t.work() for t in tasks))
+    words = ["launch", "smoke", "--output_dir", str(tmp_path), "--trials", "1"]
+    assert cli.main([*words, "--launcher", "slurm"]) == 2
+    output, errors = capsys.readouterr()
+    assert "left to run" in output and "too old" in errors
 
 
 def test_a_build_without_cuda_is_named_only_beside_a_gpu(old_driver, tmp_path, monkeypatch):
@@ -135,7 +140,7 @@ def test_a_sweep_with_auto_relaunches_on_other_hardware(cpu_with, tmp_path, monk
     grid = {"datasets": "RotatedDigits", "algorithms": "ERM", "trials": 1, "test_envs": [1]}
     (tmp_path / "g.json").write_text(json.dumps(grid | {"hparams": {"precision": "auto"}}))
     words = ["launch", str(tmp_path / "g.json"), "--output_dir", str(tmp_path), "--steps", "1"]
-    monkeypatch.setattr("sweeps.task.Task.run", lambda task, slot: main(["train", *task.flags]))
+    monkeypatch.setattr("sweeps.task.Task.run", lambda task, slot: task.work())
     for has in (True, False):
         cpu_with(amx_bf16=has)
         assert cli.main([*words, "--device", "cpu"]) == 0

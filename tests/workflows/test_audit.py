@@ -180,7 +180,7 @@ def test_a_grid_compares_before_and_after(data, tmp_path, capsys, monkeypatch):
     grid = {"datasets": "Folders", "algorithms": "ERM", "trials": 1, "test_envs": [0], "steps": 1}
     grid |= {"hparams": SMALL, "runs": [{}, {"fixes": "fixes.csv"}]}
     (tmp_path / "grid.json").write_text(json.dumps(grid))
-    monkeypatch.setattr("sweeps.task.Task.run", lambda task, slot: main(["train", *task.flags]))
+    monkeypatch.setattr("sweeps.task.Task.run", lambda task, slot: task.work())
     words = flags(data_dir=data, output_dir=tmp_path / "out", device="cpu", jobs=1)
     assert sweeps(["launch", str(tmp_path / "grid.json"), *words]) == 0
     output = capsys.readouterr()
