@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from dgproto_algo.spec.catalog import ALGORITHMS, DATASETS
-from dgproto_algo.spec.run import RunSpec
+from dgproto_algo.workflows.train import resolve_run
 
 CHECKPOINTS = range(0, 5001, 100)
 
@@ -25,15 +25,15 @@ def write_runs(root: Path, count: int) -> None:
         range(count), grid, strict=False
     ):
         ours = seed % 2 == 0
-        config = RunSpec(
-            algorithm=algorithm,
+        spec = resolve_run(
+            algorithm,
             dataset=dataset,
-            hparams=json.dumps(noise),
+            hparams=noise,
             hparams_seed=seed,
             trial_seed=trial,
             test_envs=[env],
-        ).checked()
-        settings = {"args": config.as_args(), "hparams": config.resolved_hparams()}
+        )
+        settings = {"args": spec.args, "hparams": spec.hparams}
         keys = [f"env{env}_{part}_acc" for env in range(4) for part in ("in", "out")]
         records = [
             settings | {key: chance() for key in keys} | {"step": step, "loss": chance()}

@@ -13,14 +13,15 @@ import numpy as np
 import torch
 
 from benchmarks.plain import PlainERM
-from dgproto_algo.cli.options import SPEED_SWITCHES
+from dgproto_algo.algorithms.protocollab import ProtoCollab
 from dgproto_algo.data.dataset import DomainData
 from dgproto_algo.machine import keep_freed_memory
 from dgproto_algo.spec.catalog import DATASETS
-from dgproto_algo.spec.run import RunSpec
+from dgproto_algo.spec.flags import SPEED_SWITCHES
 from dgproto_algo.training.loop import Trainer
 from dgproto_algo.training.preparation import Run
 from dgproto_algo.training.speed import keep_compiled_code
+from dgproto_algo.workflows.train import resolve_run
 
 CURVE_STEPS, CLASSES, BATCH = 30, 7, 24
 # The network, the images' side, the steps that are timed, and those of a whole run.
@@ -75,19 +76,19 @@ def ours(names: list[str], whole: bool, device: torch.device, output: str) -> Ma
     switches: dict[str, Any] = {name: name in names for name in SPEED_SWITCHES}
     precision = next((name for name in names if name in ("tf32", "bf16")), "default")
     hparams = {"backbone": architecture, "pretrained": False, "image_size": side, "swad": True}
-    config = RunSpec(
-        algorithm="ProtoCollab",
+    spec = resolve_run(
+        "ProtoCollab",
         dataset="Folders",
         output_dir=output,
         steps=steps,
         hparams=hparams | {"precision": precision, "lr": 2e-4},
         **switches,
-    ).checked()
-    keep_compiled_code(config)
+    )
+    keep_compiled_code(spec)
     keep_freed_memory()
     sizes = DATASETS["PACS"].sizes if whole and device.type == "cuda" else None
-    run = Run.prepare(config, config.resolved_hparams(), made_up(list(sizes or [100] * 4), side))
-    trainer = Trainer(run, *run.build(device))
+    run = Run.prepare(spec, made_up(list(sizes or [100] * 4), side)).with_code(ProtoCollab)
+    trainer = Trainer(run, *run.build(ProtoCollab, device))
     if whole:
         return {"steps": steps, "seconds": seconds_of(trainer.train, 1, device)}
     totals = [0.0]

@@ -77,24 +77,26 @@ def prepare_ours(setup: Setup) -> float:
     import torch
     from torch.utils.flop_counter import FlopCounterMode
 
+    from dgproto_algo.algorithms.base import Algorithm
     from dgproto_algo.machine import keep_freed_memory
-    from dgproto_algo.spec.run import RunSpec
     from dgproto_algo.training.loop import Trainer
-    from dgproto_algo.training.preparation import Run
+    from dgproto_algo.training.preparation import Run, load_data
+    from dgproto_algo.workflows.train import algorithm_of, resolve_run
 
     keep_freed_memory()
     switches: dict[str, Any] = dict.fromkeys(setup.switches, True)
     for name in ("ERM", "ProtoCollab"):
-        config = RunSpec(
-            algorithm=name,
+        spec = resolve_run(
+            name,
             dataset="PACS",
             data_dir=str(setup.work / "data"),
             cache_dir=str(setup.work / "cache"),
             hparams=setup.our_hparams,
             **switches,
-        ).checked()
-        run = Run.prepare(config, config.resolved_hparams())
-        algorithm, feed = run.build(torch.device(setup.device))
+        )
+        run = Run.prepare(spec, load_data(spec)).with_code(cls := algorithm_of(spec))
+        algorithm, feed = run.build(cls, torch.device(setup.device))
+        assert isinstance(algorithm, Algorithm)
         with FlopCounterMode(display=False) as counter:
             algorithm.objective(feed.minibatches(0))["loss"].backward()
         trainer = Trainer(run, algorithm, feed)

@@ -22,9 +22,10 @@ import torch
 from torchvision.models import get_model_weights
 
 from benchmarks import parts, plain, processes
-from dgproto_algo.cli.options import SPEED_SWITCHES, add_speed_switches
+from dgproto_algo.cli.options import add_flags
 from dgproto_algo.data.sources.layout import read_layout
 from dgproto_algo.machine import usable_cores
+from dgproto_algo.spec.flags import SPEED_SWITCHES
 
 # PACS's 9,991 images go with a checkpoint every 100 steps; fewer go with that many fewer steps.
 IMAGES_PER_STEP = 100
@@ -147,11 +148,11 @@ def main() -> None:
     add("--repeats", type=int, default=3, help="timings of each whole run; 0 skips them")
     add("--no_breakdown", action="store_true", help="time no cold run, and none with --eval_all")
     add("--precision", default="default")
-    add_speed_switches(parser)
+    add_flags(parser, *SPEED_SWITCHES)
     args = parser.parse_args()
     checkout = Path(found).resolve() if (found := os.environ.get("DOMAINBED_DIR")) else None
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    switches = tuple(name for name in SPEED_SWITCHES if getattr(args, name))
+    switches = tuple(name for name in SPEED_SWITCHES if name in args)
     with tempfile.TemporaryDirectory() as work:
         setup = parts.Setup(args.backbone, Path(work), checkout, device, args.precision, switches)
         images = link_subset(args.data_dir, args.images, setup.work / "data")

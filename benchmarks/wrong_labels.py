@@ -22,7 +22,6 @@ from sklearn.preprocessing import normalize
 from dgproto_algo.detection.arrays import find_wrong_labels
 from dgproto_algo.detection.outliers import outlier_scores
 from dgproto_algo.detection.rounds import Layout, class_chances
-from dgproto_algo.spec.run import RunSpec
 from dgproto_algo.workflows.audit import DEFAULTS, features_of
 from noise_protocols import corrupt_labels
 
@@ -37,12 +36,10 @@ STRAY_HEADINGS += "--:|" * 4
 Case = tuple[str, Any, Any, Any]  # a name, features, given labels and true ones
 
 
-def load(
-    side: int, backbone: str = DEFAULTS["backbone"], objects: Any = None, **source: Any
-) -> tuple[Any, Any]:
-    config = RunSpec(hparams={"image_size": side, "backbone": backbone}, **source)
+def load(side: int, backbone: str = DEFAULTS["backbone"], **source: Any) -> tuple[Any, Any]:
+    hparams = {"image_size": side, "backbone": backbone}
     with contextlib.redirect_stdout(sys.stderr):
-        data, _, features, _ = features_of(config, objects)
+        data, _, features, _ = features_of(hparams=hparams, **source)
     return data, features.numpy()
 
 
@@ -145,7 +142,7 @@ def bursts(data: Any, features: Any, data_dir: str, count: int = 30, frames: int
         )
         made.append((ImageEnhance.Brightness(frame).enhance(random.uniform(0.85, 1.15)), label))
     added, others = (
-        load(224, objects={"frames": made}, dataset="InMemory")[1],
+        load(224, dataset={"frames": made})[1],
         np.delete(np.arange(len(features)), chosen),
     )
     counts = []

@@ -17,8 +17,8 @@ _HOMES = {
     "Choice": "training.callbacks.base",
     "Hparam": "hparams.spec",
     "UserError": "errors",
-    "algorithm_class": "algorithms.base",
-    "audit": "api",
+    "algorithm_class": "spec.registry",
+    "audit": "workflows.audit",
     "default_hparams": "spec.resolve",
     "find_wrong_labels": "detection.arrays",
     "load_model": "workflows.loading",
@@ -27,7 +27,8 @@ _HOMES = {
     "register_algorithm": "spec.registry",
     "register_callback": "spec.registry",
     "register_dataset": "spec.registry",
-    "train": "api",
+    "same_code": "spec.code",
+    "train": "workflows.train",
 }
 
 
@@ -38,7 +39,7 @@ def __getattr__(name: str) -> "Any":
         return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
     if name not in import_module(f"{__name__}.spec.catalog").ALGORITHMS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return import_module(f"{__name__}.spec.registry").find_algorithm(name)
+    return import_module(f"{__name__}.spec.registry").algorithm_class(name)
 
 
 def __dir__() -> list[str]:

@@ -76,11 +76,11 @@ def tally(runs: Sequence[Iterable[Caveat]]) -> list[str]:
     for caveats in runs:
         for text, share in {said.text: said.share for said in caveats}.items():
             shares[text].append(share)
-    return [
-        _sentence(text, found)
-        + f" (in {len(found)} of {len(runs)} runs)" * (len(found) < len(runs))
-        for text, found in shares.items()
-    ]
+    sentences = []
+    for text, found in shares.items():
+        count = f" (in {len(found)} of {len(runs)} runs)" if len(found) < len(runs) else ""
+        sentences.append(_sentence(text, found) + count)
+    return sentences
 
 
 def _sentence(text: str, shares: Iterable[float | None]) -> str:
@@ -95,9 +95,6 @@ NO_NOISY_SOURCE = Caveat("noise_rate names no source domain, so no label is chan
 
 NO_VALLEY = Caveat("SWAD found no valley, so it averages the last segment only", "swad")
 NO_AVERAGE = Caveat("the run ended before eoa_start, so eoa is the last model, no average", "eoa")
-SHARED_FEATURES = Caveat(
-    "an earlier release may have given the run another trial's cached features; retrain it"
-)
 _NOISE_TOLERANCE = 0.1  # of the nominal rate
 
 

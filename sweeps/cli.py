@@ -6,25 +6,24 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dgproto_algo.cli.main import Parser
-from dgproto_algo.cli.options import (
-    SPEED_SWITCHES,
-    OneHparams,
-    add_cache_arguments,
-    add_plugin_argument,
-    add_source_arguments,
-    add_speed_switches,
-    source_flags,
-)
+from dgproto_algo.cli.options import OneHparams, add_flags, given_flags
 from dgproto_algo.errors import UserError, exit_code_of
 from dgproto_algo.hparams.spec import integer
 from dgproto_algo.machine import cache_home
+from dgproto_algo.spec.flags import SOURCE_FLAGS, SPEED_SWITCHES, absolute
 from dgproto_algo.spec.plugins import load_plugins
 from dgproto_algo.spec.resolve import parse_overrides
 from sweeps.grid import SHIPPED, Block, load_grid, shipped_grids
 from sweeps.launchers import LAUNCHERS, Options
 
-_BLOCK_FLAGS = ("steps", "checkpoint_freq", "trials", "n_hparams", "datasets", "algorithms")
-_RUN_FLAGS = ("no_cache", "skip_model_save", "skip_unreadable", "save_interval", "tensorboard")
+_BLOCK_FLAGS = ("trials", "n_hparams", "datasets", "algorithms")
+_RUN_FLAGS = (
+    *("data_dir", "steps", "checkpoint_freq", "plugin", "cache_dir", "no_cache"),
+    *("skip_model_save", "skip_unreadable", "save_interval", "tensorboard"),
+    *SOURCE_FLAGS,
+    *SPEED_SWITCHES,
+)
+_LEAST = {"jobs": 1, "jobs_per_gpu": 1, "cpus_per_job": 1, "retries": 0, "time_limit": 1}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -34,26 +33,16 @@ def _parser() -> argparse.ArgumentParser:
     add("command", choices=("launch", "status"))
     shipped = f"{', '.join(shipped_grids())} (in {SHIPPED})".replace("%", "%%")
     add("grid", help=f"a file of yours, or one of {shipped}")
-    add("--data_dir", help="the folder that holds PACS/, VLCS/, ...")
     add("--output_dir", help="gets one folder for each job")
     add("--dry_run", action="store_true", help="list the jobs and the disk they need")
 
     add = parser.add_argument_group("changes to the grid (give `status` the same)").add_argument
-    add("--steps", type=int)
-    add("--checkpoint_freq", type=int)
     add("--trials", "--n_trials", type=int)
     add("--hparams", action=OneHparams,
         help="JSON, over the grid's own; an algorithm's keys go to it alone")
     add("--n_hparams", type=int, help="DomainBed's random search: the defaults and N - 1 draws")
     add("--datasets", nargs="+", help="keep only these")
     add("--algorithms", nargs="+", help="keep only these")
-
-    group = parser.add_argument_group("passed on to each run")
-    add_cache_arguments(group)
-    add_plugin_argument(group)
-    for flag in ("--skip_model_save", "--skip_unreadable", "--tensorboard"):
-        group.add_argument(flag, action="store_true")
-    group.add_argument("--save_interval", type=float, metavar="SECONDS")
 
     add = parser.add_argument_group("where jobs run").add_argument
     add("--launcher", choices=LAUNCHERS, help="default: local")
@@ -68,19 +57,13 @@ def _parser() -> argparse.ArgumentParser:
         help="slurm: an option of sbatch, such as partition=gpu; may be repeated")
     add("--no_wait", action="store_true", help="slurm: submit and return")
     # fmt: on
-    add_source_arguments(parser)
-    add_speed_switches(parser)
+    add_flags(parser, *_RUN_FLAGS)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     return exit_code_of(lambda: _run(args))
-
-
-def absolute(path: str | None) -> str | None:
-    """Jobs may start in another working directory, or on another machine."""
-    return None if path is None else str(Path(path).expanduser().absolute())
 
 
 def _blocks(args: argparse.Namespace) -> list[Block]:
@@ -99,37 +82,24 @@ def _blocks(args: argparse.Namespace) -> list[Block]:
 
 
 def _run(args: argparse.Namespace) -> int:
-    from dgproto_algo.spec.run import RunSpec
     from sweeps.launch import describe, launch, report_status
     from sweeps.plan import make_plan
 
     if args.output_dir is None and not args.dry_run:
         raise UserError("--output_dir is required")
-    for name, least in (
-        ("jobs", 1),
-        ("jobs_per_gpu", 1),
-        ("cpus_per_job", 1),
-        ("retries", 0),
-        ("time_limit", 1),
-    ):
+    for name, least in _LEAST.items():
         if getattr(args, name) is not None:
             integer(least).check(f"--{name}", getattr(args, name))
     if args.launcher != "slurm" and (args.no_wait or args.slurm_option):
         raise UserError("--no_wait and --slurm_option need --launcher slurm")
-    output_dir = str(absolute(args.output_dir or "sweep_output"))
-    args.manifest = list(map(absolute, args.manifest or ()))
-    args.fixes = absolute(args.fixes)
-    base = RunSpec(
-        output_dir=output_dir,
-        data_dir=absolute(args.data_dir),
-        cache_dir=absolute(str(cache_home(args.cache_dir))),
-        device=args.device,
-        **source_flags(args),
-        plugin=getattr(args, "plugin", ()),
-        **{name: getattr(args, name) for name in (*_RUN_FLAGS, *SPEED_SWITCHES)},
-    )
-    load_plugins(base.plugin)
-    plan = make_plan(_blocks(args), base, parse_overrides(args.hparams))
+    # Jobs may start in another working directory, or on another machine.
+    flags = given_flags(args, *_RUN_FLAGS) | {"device": args.device}
+    flags["output_dir"] = output_dir = absolute(args.output_dir or "sweep_output")
+    flags["cache_dir"] = absolute(cache_home(flags.get("cache_dir")))
+    if "data_dir" in flags:
+        flags["data_dir"] = absolute(flags["data_dir"])
+    load_plugins(flags.get("plugin", ()))
+    plan = make_plan(_blocks(args), flags, parse_overrides(args.hparams))
     if args.dry_run or args.command == "status":
         print(describe(plan) if args.dry_run else report_status(plan))
         return 0

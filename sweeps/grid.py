@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from dgproto_algo.errors import UserError, unknown
-from dgproto_algo.hparams.spec import FLAG, TEXT, Hparams, integer, optional
-from dgproto_algo.spec.flags import COLUMNS, SourceFlags
+from dgproto_algo.hparams.spec import TEXT, Hparams, Role, integer
+from dgproto_algo.spec.flags import FLAGS
 from dgproto_algo.spec.plugins import locate
 from dgproto_algo.spec.recipes import find_recipe
 from dgproto_algo.spec.resolve import strict_json
@@ -20,11 +20,15 @@ FORMAT = 1
 SHIPPED = Path(__file__).parent
 # Text copied from a web page has no-break spaces, which only matter within a string.
 _QUOTED_OR_NBSP = re.compile(r"""("(?:\\.|[^"\n\\])*"|'[^'\n]*')|\xa0""")
+_LEAST = {"trials": 1, "n_hparams": 1, "n_hparams_from": 0, "ensemble": 1}
 
 
 @dataclass(frozen=True)
-class Block(SourceFlags):
-    """The product of datasets, algorithms, hyper-parameters, held-out domains and trials."""
+class Block:
+    """The product of datasets, algorithms, hyper-parameters, held-out domains and trials.
+
+    ``flags`` are those of ``dgproto train`` that all its runs share.
+    """
 
     datasets: list[str]
     algorithms: list[str]
@@ -36,36 +40,14 @@ class Block(SourceFlags):
     n_hparams: int = 1
     n_hparams_from: int = 0
     ensemble: int = 1
-    steps: int | None = None
-    checkpoint_freq: int | None = None
-    holdout_fraction: float = 0.2
-    uda_holdout_fraction: float = 0.0
-    task: str = "domain_generalization"
-    eval_all: bool = False
+    flags: dict[str, Any] = field(default_factory=dict)
     plugins: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        for name in ("datasets", "algorithms"):
-            for value in _list(name, getattr(self, name)):
-                TEXT.check(f"each of {name}", value)
-        for name, least in (
-            ("trials", 1),
-            ("n_hparams", 1),
-            ("n_hparams_from", 0),
-            ("ensemble", 1),
-        ):
+        for name, least in _LEAST.items():
             object.__setattr__(self, name, integer(least).check(name, getattr(self, name)))
         if self.n_hparams_from >= self.n_hparams:
             raise UserError("n_hparams_from must be below n_hparams")
-        for plugin in self.plugins and _list("plugins", self.plugins):
-            TEXT.check("each of plugins", plugin)
-        for file in self.manifest and _list("manifest", self.manifest):
-            TEXT.check("manifest", file)
-        for name in COLUMNS:
-            optional(TEXT).check(f"{name}_column", self.column(name))
-        optional(TEXT).check("fixes", self.fixes)
-        FLAG.check("given_splits", self.given_splits)
-        FLAG.check("eval_all", self.eval_all)
         _table("hparams", self.hparams)
         for variant in _list("variants", self.variants):
             _table("each of variants", variant)
@@ -88,7 +70,9 @@ class Block(SourceFlags):
         ]
 
 
-_BLOCK_KEYS = [member.name for member in dataclasses.fields(Block)]
+_BLOCK_KEYS = [member.name for member in dataclasses.fields(Block) if member.name != "flags"]
+_OF_A_GRID = (Role.DATA, Role.SOURCE, Role.SHARED, Role.OUTPUT)
+_FLAG_KEYS = [name for name, flag in FLAGS.items() if flag.role in _OF_A_GRID and name != "dataset"]
 _FILE_KEYS = ("format", "description", "include", "runs")
 
 
@@ -136,23 +120,14 @@ def load_grid(name: str, beside: Path | None = None, above: tuple[Path, ...] = (
         text = _QUOTED_OR_NBSP.sub(lambda match: match[1] or " ", read_text(path))
         is_json = path.suffix.lower() == ".json"
         document = strict_json(text, "the grid") if is_json else tomllib.loads(text)
-        names, blocks = _interpret(_table("a grid", document))
-        blocks = [_located(block, path.parent) for block in blocks]
+        names, blocks = _interpret(_table("a grid", document), path.parent)
     except (ValueError, OSError) as error:
         raise UserError(f"{path}: {error}") from error
     included = [load_grid(str(other), path.parent, (*above, path.resolve())) for other in names]
     return [*itertools.chain(*included), *blocks]
 
 
-def _located(block: Block, folder: Path) -> Block:
-    """Files are named from the grid's own folder."""
-    plugins = [locate(plugin, folder) for plugin in block.plugins]
-    files = [str((folder / Path(file).expanduser()).absolute()) for file in block.manifest]
-    fixes = block.fixes and str((folder / Path(block.fixes).expanduser()).absolute())
-    return dataclasses.replace(block, plugins=plugins, manifest=files, fixes=fixes)
-
-
-def _interpret(document: dict[str, Any]) -> tuple[list[str], list[Block]]:
+def _interpret(document: dict[str, Any], folder: Path) -> tuple[list[str], list[Block]]:
     """Return the grids that a file includes, and its own blocks."""
     version = integer(1).check("format", document.get("format", FORMAT))
     if version > FORMAT:
@@ -174,7 +149,7 @@ def _interpret(document: dict[str, Any]) -> tuple[list[str], list[Block]]:
         hparams = _table("hparams", common.get("hparams", {})) | _table(
             "hparams", own.get("hparams", {})
         )
-        blocks.append(_own_keys_first(_block(common | own | {"hparams": hparams}), own))
+        blocks.append(_own_keys_first(_block(common | own | {"hparams": hparams}, folder), own))
     return names, blocks
 
 
@@ -200,16 +175,29 @@ def _listed(key: str, value: Any) -> Any:
     return [value] if single else value
 
 
-def _block(values: dict[str, Any]) -> Block:
+def _block(values: dict[str, Any], folder: Path) -> Block:
+    """Files are named from the grid's own ``folder``."""
     if "recipe" in values:
         recipe = find_recipe(values.pop("recipe"))
         values = {"algorithms": [recipe.algorithm]} | values
         values["hparams"] = recipe.under(values["hparams"])
-    for key in values:
-        if key not in _BLOCK_KEYS:
-            raise unknown("key", key, [*_BLOCK_KEYS, *_FILE_KEYS, "recipe"])
-    values = {"datasets": ["Manifest"]} | values if "manifest" in values else values
+    for key in values.keys() - {*_BLOCK_KEYS, *_FLAG_KEYS}:
+        raise unknown("key", key, [*_BLOCK_KEYS, *_FLAG_KEYS, *_FILE_KEYS, "recipe"])
+    if values.get("manifest"):
+        values.setdefault("datasets", ["Manifest"])
+        values["manifest"] = [folder / Path(f).expanduser() for f in _texts("manifest", values)]
+    if values.get("fixes"):
+        values["fixes"] = folder / Path(TEXT.check("fixes", values["fixes"])).expanduser()
+    if values.get("plugins"):
+        values["plugins"] = [locate(plugin, folder) for plugin in _texts("plugins", values)]
     for key in ("datasets", "algorithms"):
         if key not in values:
             raise UserError(f"{key} is missing")
-    return Block(**values)
+        _texts(key, values)
+    given = {key: values.pop(key) for key in _FLAG_KEYS if key in values}
+    flags = {k: FLAGS[k].rule.check(k, value) for k, value in given.items() if value is not None}
+    return Block(**values, flags=flags)
+
+
+def _texts(key: str, values: dict[str, Any]) -> list[str]:
+    return [TEXT.check(f"each of {key}", value) for value in _list(key, values[key])]

@@ -9,17 +9,18 @@ import threading
 from collections.abc import Iterator
 
 from dgproto_algo.caveats import tally
-from dgproto_algo.cli.main import main
 from dgproto_algo.errors import UserError
 from dgproto_algo.progress import progress_bar
 from dgproto_algo.spec.identity import pairs_text
-from dgproto_algo.store.folder import RunFolder, read_json
-from dgproto_algo.store.migrate import caveats_of
-from dgproto_algo.workflows.ensemble import members_retrained, score_ensemble
+from dgproto_algo.spec.run import RunSpec
+from dgproto_algo.store.folder import RunFolder
+from dgproto_algo.store.record import RunRecord
+from dgproto_algo.workflows.ensemble import score_ensemble
+from dgproto_algo.workflows.train import train_spec
 from sweeps import preflight
 from sweeps.launchers import Options, launcher_module, local
 from sweeps.launchers.on_slurm import in_queue
-from sweeps.plan import Job, Plan, train_flags
+from sweeps.plan import Job, Plan
 from sweeps.status import job_status, status_text
 from sweeps.task import Task
 
@@ -48,14 +49,14 @@ def _notes(plan: Plan) -> list[str]:
     caveats = []
     for job in plan.jobs.values():
         with contextlib.suppress(UserError):  # the job has no summary yet
-            caveats.append(caveats_of(read_json(job.folder.summary)))
+            caveats.append(RunRecord.read(job.folder).caveats)
     return [f"Note: {text}." for text in tally(caveats)]
 
 
 def _is_scored(folder: RunFolder, members: list[Job]) -> bool:
     """Say whether the folder holds the ensemble of its members as they are now."""
     finished = all(run.done.exists() for run in [folder, *(job.folder for job in members)])
-    return finished and not members_retrained(folder, read_json(folder.summary))
+    return finished and not RunRecord.read(folder).members_retrained()
 
 
 def launch(plan: Plan, options: Options) -> int:
@@ -69,7 +70,8 @@ def launch(plan: Plan, options: Options) -> int:
         local.check_device(options.device)
     print(f"Checking {len(jobs)} jobs; {len(todo)} are left to run", flush=True)
     preflight.check_jobs(jobs)
-    tasks = [_task(job, options) for job in todo]
+    begun = plan.begun()
+    tasks = [_task(job, begun, options) for job in todo]
     failed = 0
     if tasks:
         options.output_dir.mkdir(parents=True, exist_ok=True)
@@ -89,16 +91,15 @@ def launch(plan: Plan, options: Options) -> int:
     return int(failed > 0)
 
 
-def _task(job: Job, options: Options) -> Task:
-    work = functools.partial(_train, train_flags(job.spec), job.spec.device)
+def _task(job: Job, begun: list[RunSpec], options: Options) -> Task:
+    work = functools.partial(_train, job.spec, begun)
     return Task(work, job.folder, threads=options.cpus_per_job, retries=options.retries)
 
 
-def _train(flags: list[str], device: str) -> None:
+def _train(spec: RunSpec, begun: list[RunSpec]) -> None:
     """What a job's process does."""
-    local.check_device(device)  # on a cluster, the launcher could not
-    if code := main(["train", *flags]):
-        raise SystemExit(code)
+    local.check_device(spec.device)  # on a cluster, the launcher could not
+    train_spec(spec, begun=begun)
 
 
 @contextlib.contextmanager

@@ -5,23 +5,26 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from dgproto_algo.caveats import caveat, recording_caveats
+from dgproto_algo.caveats import recording_caveats
 from dgproto_algo.errors import UserError, some, warn
 from dgproto_algo.machine import bytes_text, free_bytes
+from dgproto_algo.spec import identity
 from dgproto_algo.spec.catalog import DATASETS
-from dgproto_algo.spec.shared import NOISE_KEYS
-from dgproto_algo.store.folder import read_json
+from dgproto_algo.spec.code import ignoring_state
+from dgproto_algo.store.record import stored_spec
+from dgproto_algo.workflows.train import algorithm_of
 from sweeps.plan import Job
 
 # Bytes in a copy of the weights, ProtoCollab's additions included. Others count as ResNet-50.
 _WEIGHTS = {"resnet18": 46e6, "resnet34": 87e6, "mnist_cnn": 2e6, "digits_cnn": 1.6e6}
 _RESNET50 = 100e6
 _OTHER_FILES = 0.5e6
+_NETWORK = ("backbone", "pretrained", "weights", "weights_part", "freeze_until")
 
 
 def run_bytes(job: Job) -> float:
     """Estimate the size of a finished run."""
-    hparams = job.hparams
+    hparams = job.spec.hparams
     copies = 0 if job.spec.skip_model_save else 2 + hparams["swad"] + hparams["eoa"]
     networks = 2 if job.spec.algorithm == "MIRO" else 1
     size = _WEIGHTS.get(hparams["backbone"].partition(".")[0], _RESNET50)
@@ -30,7 +33,7 @@ def run_bytes(job: Job) -> float:
 
 def disk_text(jobs: Sequence[Job]) -> str:
     text = f"about {bytes_text(sum(map(run_bytes, jobs)))} of run folders"
-    caches = {(DATASETS[str(job.spec.dataset)].sizes, job.hparams["image_size"]) for job in jobs}
+    caches = {(DATASETS[job.spec.dataset].sizes, job.spec.hparams["image_size"]) for job in jobs}
     cache = sum(sum(sizes) * 3 * side**2 for sizes, side in caches if sizes)
     return f"{text} and {bytes_text(cache)} of image cache" if cache else text
 
@@ -55,8 +58,8 @@ def check_jobs(jobs: Sequence[Job]) -> None:
 
     from dgproto_algo.data.dataset import DomainData
     from dgproto_algo.data.splits import Splits
-    from dgproto_algo.training.precision import resolve_precision
-    from dgproto_algo.training.preparation import Run
+    from dgproto_algo.training.precision import with_precision
+    from dgproto_algo.training.preparation import Run, load_data
 
     cpu = torch.device("cpu")
     loaded: dict[object, DomainData] = {}
@@ -64,39 +67,26 @@ def check_jobs(jobs: Sequence[Job]) -> None:
     built = set()
     outdated: dict[str, list[str]] = defaultdict(list)
     for job in jobs:
-        spec, hparams = job.spec, job.hparams
-        info = DATASETS[str(spec.dataset)]
-        decoding = hparams["image_size"], hparams["pixel_range"], spec.source_flags()
-        source = spec.dataset, repr(decoding), info.generated and spec.trial_seed
-        fractions = spec.holdout_fraction, spec.uda_holdout_fraction
-        noise = [hparams[key] for key in NOISE_KEYS]
-        cut = source, repr((spec.test_envs, spec.trial_seed, fractions, noise))
         with _naming(job):
-            resolved = resolve_precision(hparams, cpu, job.folder)
-            run = Run.prepare(spec, resolved, loaded.get(source), splits=splits.get(cut))
-            loaded[source], splits[cut] = run.data, run.splits
-            if info.domains and len(info.domains) != len(run.data.domains):
+            spec = with_precision(job.spec, cpu, stored_spec(job.folder))
+            hparams, info = spec.hparams, DATASETS[spec.dataset]
+            decoding = hparams["image_size"], hparams["pixel_range"], spec.source_flags()
+            source = spec.dataset, repr(decoding), info.generated and spec.trial_seed
+            cut = source, repr(identity.settings_of(spec, identity.EXAMPLES))
+            if source not in loaded:
+                loaded[source] = load_data(spec)
+            if info.domains and len(info.domains) != len(loaded[source].domains):
                 raise UserError(f"a sweep needs all {len(info.domains)} domains of {spec.dataset}")
-            if job.folder.settings.exists():
-                run.refuse_another(read_json(job.folder.settings))
-            if not job.folder.done.exists():
-                run.check_batch_fits()
-            elif job.folder.summary.exists():
-                summary = read_json(job.folder.summary)
-                outdated[run.other_revisions(summary)].append(job.name)
-                if edited := run.edited_plugins(summary):
-                    caveat(f"{edited} was edited after some jobs finished, which are not redone")
-            keys = (
-                "backbone",
-                "pretrained",
-                "weights",
-                "weights_part",
-                "freeze_until",
-                "image_size",
-            )
-            network = spec.algorithm, *(hparams[key] for key in keys)
-            if network not in built and not job.folder.done.exists():
-                run.build(cpu, spec.hparams_and_factory()[1])
+            algorithm = algorithm_of(spec)
+            run = Run.prepare(spec, loaded[source], splits.get(cut)).with_code(algorithm)
+            splits[cut] = run.splits
+            if record := run.finished():
+                outdated[run.other_revisions(record)].append(job.name)
+                continue
+            run.check_batch_fits()
+            if (network := (spec.algorithm, source[:2], *map(hparams.get, _NETWORK))) not in built:
+                with ignoring_state(spec.parts(algorithm).values()):
+                    run.build(algorithm, cpu)
                 built.add(network)
     for revisions, names in outdated.items():
         if revisions:

@@ -53,7 +53,7 @@ def seconds_left(statuses: Sequence[JobStatus]) -> float | None:
         return (
             status.job.spec.algorithm,
             status.job.spec.dataset,
-            status.job.hparams["backbone"],
+            status.job.spec.hparams["backbone"],
         )
 
     paces = defaultdict(list)

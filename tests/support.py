@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from dgproto_algo.cli.main import main
-from dgproto_algo.spec import catalog
+from dgproto_algo.spec import catalog, code, plugins
 from noise_protocols.registry import REGISTERED
 
 ROOT = Path(__file__).parent.parent
@@ -56,6 +56,12 @@ def forgetting_plugins(folder):
     for table, entries in zip(tables, before, strict=True):
         for name in table.keys() - entries.keys():
             del table[name]
+    for package, found in plugins._folders.items():
+        sys.meta_path.remove(found)
+        for name in [name for name in sys.modules if name.startswith(package)]:
+            del sys.modules[name]
+    for remembered in (plugins._folders, code._same, code._before_runs):
+        remembered.clear()
     for name in sys.modules.keys() - modules:
         if str(vars(sys.modules[name]).get("__file__")).startswith((str(folder), str(EXAMPLES))):
             del sys.modules[name]

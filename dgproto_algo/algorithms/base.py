@@ -14,7 +14,6 @@ from dgproto_algo.caveats import caveat, idle_loss
 from dgproto_algo.errors import DivergedError, UserError
 from dgproto_algo.hparams.spec import Hparams
 from dgproto_algo.spec.owners import Defaults
-from dgproto_algo.spec.registry import find_algorithm
 from dgproto_algo.spec.resolve import complete
 
 Terms = dict[str, Tensor]  # scalar tensors by name
@@ -181,17 +180,6 @@ class Algorithm(Trainable):
         values = dict(zip(terms, numbers, strict=True))
         check_finite(values)
         return values
-
-
-def algorithm_class(name: str) -> type[Algorithm]:
-    return find_algorithm(name)
-
-
-def as_trainable(model: Any) -> Trainable:
-    """Give a module that has ``step()`` and ``predict()`` the rest of the protocol."""
-    if not isinstance(model, Trainable):
-        model.__class__ = type(type(model).__name__, (type(model), Trainable), {})
-    return model
 
 
 def joined(minibatches: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:

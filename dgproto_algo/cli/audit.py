@@ -4,12 +4,8 @@ import argparse
 import shlex
 from pathlib import Path
 
-from dgproto_algo.cli.options import (
-    OneHparams,
-    add_cache_arguments,
-    add_device_argument,
-    add_source_arguments,
-)
+from dgproto_algo.cli.options import OneHparams, add_flags
+from dgproto_algo.spec.flags import AUDIT_FLAGS
 from dgproto_algo.store.folder import Record
 from dgproto_algo.text import aligned, printable
 
@@ -18,20 +14,16 @@ _LISTED = 10
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--data_dir", help="a tree of folders, or where a manifest's paths start")
     add("--dataset", help="default: PACS or VLCS if --data_dir holds just that, else Folders")
     add("--output_dir", required=True, help="gets issues.csv, audit.json and review.html")
     add(
         "--hparams", action=OneHparams, help="backbone keys as JSON (default: DINOv2-small, 224 px)"
     )
-    add("--skip_unreadable", action="store_true", help="leave out, and record, unreadable images")
-    add_device_argument(parser)
-    add_cache_arguments(parser)
-    add_source_arguments(parser)
+    add_flags(parser, *AUDIT_FLAGS)
 
 
 def run(args: argparse.Namespace) -> None:
-    from dgproto_algo.api import audit
+    from dgproto_algo.workflows.audit import audit
 
     print(printable(report(audit(**vars(args)).attrs)))
     page = shlex.quote(str(Path(args.output_dir, "review.html")))
@@ -63,5 +55,5 @@ def _noisiest(kind: str, parts: Record) -> str:
         [name, f"{part['images']:,}", f"{part['flagged']:,}", f"{part['estimated_noise_rate']:.1%}"]
         for name, part in ranked[:_LISTED]
     ]
-    more = f"\nand {len(parts) - _LISTED} more in audit.json" * (len(parts) > _LISTED)
+    more = f"\nand {len(parts) - _LISTED} more in audit.json" if len(parts) > _LISTED else ""
     return aligned([[kind, "images", "flagged", "estimated wrong"], *rows]) + more

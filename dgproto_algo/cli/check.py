@@ -2,20 +2,19 @@
 
 import argparse
 
-from dgproto_algo.cli.options import add_cache_arguments, add_source_arguments, source_flags
+from dgproto_algo.cli.options import add_flags, given_flags
 from dgproto_algo.hparams.spec import integer
 from dgproto_algo.machine import cache_home
 from dgproto_algo.spec.catalog import DATASETS
-from dgproto_algo.spec.flags import SourceFlags
-from dgproto_algo.spec.registry import dataset_info
+from dgproto_algo.spec.flags import SOURCE_FLAGS, checked_flags
 from dgproto_algo.spec.shared import SHARED, shared_defaults
+
+_FLAGS = ("data_dir", "trial_seed", "cache_dir", "no_cache", *SOURCE_FLAGS)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--data_dir")
     add("--dataset", help="default: PACS or VLCS if --data_dir holds just that, else Folders")
-    add("--trial_seed", type=int, default=0, help="whose splits to look at (default: 0)")
     add("--image_size", type=int, default=224, help="of the cache, which training then reuses")
     add("--max_listed", type=int, default=10, help="groups of identical images of each kind")
     add(
@@ -25,8 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar=("BLACK", "WHITE"),
         help="as the hyper-parameter",
     )
-    add_cache_arguments(parser)
-    add_source_arguments(parser)
+    add_flags(parser, *_FLAGS)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -36,25 +34,26 @@ def run(args: argparse.Namespace) -> int:
     from dgproto_algo.data.sources.layout import guess_dataset
     from dgproto_algo.data.splits import make_splits
 
-    dataset = args.dataset or ("Manifest" if args.manifest else guess_dataset(args.data_dir))
-    dataset_info(dataset)
+    given = given_flags(args, *_FLAGS)
+    if args.dataset or "manifest" not in given:
+        given["dataset"] = args.dataset or guess_dataset(given.get("data_dir"))
+    flags = checked_flags(**given)
+    dataset = flags.dataset
     size = SHARED["image_size"].rule.check("--image_size", args.image_size)
     integer(0).check("--max_listed", args.max_listed)
-    cache = None if args.no_cache else cache_home(args.cache_dir)
-    flags = SourceFlags(**source_flags(args))
     pixel_range = SHARED["pixel_range"].rule.check("--pixel_range", args.pixel_range)
     data = load_dataset(
         dataset,
-        args.data_dir,
+        flags.data_dir,
         image_size=size,
-        trial_seed=args.trial_seed,
-        cache=cache,
+        trial_seed=flags.trial_seed,
+        cache=None if flags.no_cache else cache_home(flags.cache_dir),
         skip_unreadable=True,
         quiet=True,
         flags=flags,
         pixel_range=pixel_range,
     )
-    splits = make_splits(data, [], args.trial_seed, shared_defaults(dataset))
+    splits = make_splits(data, [], flags.trial_seed, shared_defaults(dataset))
     print(f"{dataset}: {data.kept.sum():,} images\n{count_table(data)}\n")
     print(split_counts(data, splits))
     print(f"Unreadable files: {len(data.skipped)}{list_faults(data.skipped)}")

@@ -1,8 +1,9 @@
 """Score an ensemble of finished runs, as EoA does, or average their weights, as DiWA does."""
 
 import argparse
+import functools
 
-from dgproto_algo.cli.options import add_device_argument
+from dgproto_algo.cli.options import add_flags
 from dgproto_algo.store.folder import RunFolder
 
 
@@ -19,22 +20,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--data_dir", help="if the data has moved")
     add("--cache_dir")
     # fmt: on
-    add_device_argument(group)
+    add_flags(group, "device")
 
 
 def run(args: argparse.Namespace) -> None:
-    from dgproto_algo.reporting.closing import closing_table
+    from dgproto_algo.workflows.ensemble import score_ensemble
 
-    members, output = [RunFolder(path) for path in args.runs], RunFolder(args.output_dir)
-    if kind := args.average_weights:
+    selection, averaging = args.selection or "eoa", None
+    if args.average_weights:
         from dgproto_algo.training.devices import choose_device
         from dgproto_algo.workflows.averaging import average_weights
 
-        where = choose_device(args.device or "auto"), args.data_dir, args.cache_dir
-        summary = average_weights(members, output, args.selection or "iid", kind, *where)
-    else:
-        from dgproto_algo.workflows.ensemble import score_ensemble
-
-        summary = score_ensemble(members, output, args.selection or "eoa")
-    count = len(summary.get("averaged", members))
-    print(f"{summary['args']['algorithm']} of {count} runs\n{closing_table(summary)}")
+        selection = args.selection or "iid"
+        averaging = functools.partial(
+            average_weights,
+            greedy=args.average_weights == "greedy",
+            device=choose_device(args.device),
+            data_dir=args.data_dir,
+            cache_dir=args.cache_dir,
+        )
+    members = [RunFolder(path) for path in args.runs]
+    record = score_ensemble(members, RunFolder(args.output_dir), selection, averaging)
+    count = len(record.summary.get("averaged", members))
+    print(f"{record.spec.algorithm} of {count} runs\n{record.closing_table()}")

@@ -2,25 +2,25 @@
 
 import argparse
 from collections.abc import Sequence
-from importlib import import_module
 from typing import NoReturn
 
 from dgproto_algo import __version__
-from dgproto_algo.cli.options import add_plugin_argument
+from dgproto_algo.cli import (
+    audit,
+    check,
+    collect,
+    download,
+    ensemble,
+    plot,
+    predict,
+    suspects,
+    train,
+)
+from dgproto_algo.cli.options import add_flags
 from dgproto_algo.errors import exit_code_of
 from dgproto_algo.spec.plugins import load_plugins
 
-COMMANDS = (
-    "train",
-    "download",
-    "check",
-    "audit",
-    "predict",
-    "suspects",
-    "ensemble",
-    "collect",
-    "plot",
-)
+COMMANDS = (train, download, check, audit, predict, suspects, ensemble, collect, plot)
 
 
 class Parser(argparse.ArgumentParser):
@@ -34,13 +34,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="dgproto", description="Domain generalization with noisy labels.")
     parser.add_argument("--version", action="version", version=f"dgproto {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
-    commands = {name: import_module(f"dgproto_algo.cli.{name}") for name in COMMANDS}
-    for name, command in commands.items():
-        summary = (command.__doc__ or "").splitlines()[0]
+    for command in COMMANDS:
+        name, summary = command.__name__.rpartition(".")[2], command.__doc__
         command.add_arguments(own := subparsers.add_parser(name, help=summary, description=summary))
-        add_plugin_argument(own)
+        own.set_defaults(command=command)
+        add_flags(own, "plugin")
     args = parser.parse_args(argv)
-    chosen = commands[vars(args).pop("command")]
+    chosen = vars(args).pop("command")
 
     def run() -> int | None:
         load_plugins(vars(args).setdefault("plugin", []))

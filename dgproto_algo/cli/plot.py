@@ -4,10 +4,9 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from dgproto_algo.cli.options import add_device_argument, add_plugin_argument
+from dgproto_algo.cli.options import add_flags
 from dgproto_algo.errors import UserError, some
-from dgproto_algo.store.folder import Record, RunFolder, read_json, read_lines
-from dgproto_algo.store.record import default_selection
+from dgproto_algo.store.folder import RunFolder, read_lines
 
 _FORMATS = ("png", "pdf", "svg")
 
@@ -18,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, draw in _KINDS.items():
         figures[name] = figure = kinds.add_parser(name, help=draw.__doc__, description=draw.__doc__)
         figure.add_argument("--output", default=f"{name}.png", help=f"a {', '.join(_FORMATS)} file")
-        add_plugin_argument(figure)
+        add_flags(figure, "plugin")
     for name in ("tsne", "curves", "confusion"):
         figures[name].add_argument("runs", nargs="+", metavar="RUN_DIR")
     figures["confusion"].add_argument("--split", choices=("ood", "id", "val"), help="default: ood")
@@ -27,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     figures["attention"].add_argument("run", metavar="RUN_DIR")
     figures["attention"].add_argument("paths", nargs="+", metavar="PATH", help="images or folders")
     for name, most in (("tsne", 2000), ("attention", 12)):
-        add_device_argument(figures[name])
+        add_flags(figures[name], "device")
         figures[name].add_argument(
             "--selection", help="iid, last, swad or eoa (default: as predict)"
         )
@@ -51,10 +50,10 @@ def run(args: argparse.Namespace) -> None:
     print(f"Saved {output}")
 
 
-def _title(folder: RunFolder, settings: Record) -> str:
-    hparams = settings["hparams"]
+def _title(folder: RunFolder, spec: Any) -> str:
+    hparams = spec.hparams
     noise = f", {hparams['noise_type']} {hparams['noise_rate']}" if hparams["noise_rate"] else ""
-    return f"{settings['args']['algorithm']}{noise}\n{folder.path.resolve().name}"
+    return f"{spec.algorithm}{noise}\n{folder.path.resolve().name}"
 
 
 def _model(path: str, args: argparse.Namespace) -> Any:
@@ -68,21 +67,23 @@ def _tsne(args: argparse.Namespace, plots: Any) -> Any:
     """Each run's features on its held-out domain, side by side, as in the paper's Figure 3."""
     from sklearn.manifold import TSNE
 
+    from dgproto_algo.store.record import RunRecord
     from dgproto_algo.workflows.probes import held_out_features
 
     panels, classes = [], []
     for path in args.runs:
-        folder = RunFolder(path)
-        summary, model = read_json(folder.summary), _model(path, args)
+        record, model = RunRecord.read(RunFolder(path)), _model(path, args)
         classes.append(model.classes)
         if classes[0] != classes[-1]:
             raise UserError(f"{path} has other classes than {args.runs[0]}")
-        features, labels = held_out_features(model, folder, summary, args.data_dir, args.max_images)
+        features, labels = held_out_features(model, record, args.data_dir, args.max_images)
         if len(labels) < 4:
             raise UserError("t-SNE needs at least 4 images")
         tsne = TSNE(perplexity=min(30, (len(labels) - 1) / 3), init="pca", random_state=0)
-        held_out = ", ".join(summary["domains"][env] for env in summary["args"]["test_envs"])
-        title = f"{_title(folder, summary)}\n{model.selection} model on {held_out}"
+        held_out = ", ".join(
+            record.summary["domains"][env] for env in record.spec.args["test_envs"]
+        )
+        title = f"{_title(record.folder, record.spec)}\n{model.selection} model on {held_out}"
         panels.append((title, tsne.fit_transform(features), labels))
     return plots.embedding_figure(panels, classes[0])
 
@@ -106,13 +107,15 @@ def _noise(args: argparse.Namespace, plots: Any) -> Any:
 
 def _curves(args: argparse.Namespace, plots: Any) -> Any:
     """Loss terms, validation loss with the SWAD valley, and validation accuracy."""
+    from dgproto_algo.store.record import RunRecord, stored_spec
+
     runs = []
     for folder in map(RunFolder, args.runs):
-        settings, (curve, _) = read_json(folder.settings), read_lines(folder.curve)
+        curve, _ = read_lines(folder.curve)
         if not curve:
             raise UserError(f"{folder.path} has not reached a checkpoint yet")
-        selections = read_json(folder.summary)["selections"] if folder.done.exists() else {}
-        runs.append((_title(folder, settings), curve, selections))
+        selections = RunRecord.read(folder).selections if folder.done.exists() else {}
+        runs.append((_title(folder, stored_spec(folder)), curve, selections))
     return plots.curves_figure(runs)
 
 
@@ -120,24 +123,28 @@ def _confusion(args: argparse.Namespace, plots: Any) -> Any:
     """The confusion matrix, from stored logits. Several runs' counts are added up."""
     import numpy as np
 
-    from dgproto_algo.store.metrics import FIGURES, logit_folders, stored_outputs
+    from dgproto_algo.store.metrics import FIGURES
+    from dgproto_algo.store.record import RunRecord
 
-    summaries = {path: read_json(RunFolder(path).summary) for path in args.runs}
-    first = summaries[args.runs[0]]
-    classes, split = first["classes"], args.split or ("ood" if first["args"]["test_envs"] else "id")
-    selection = args.selection or default_selection(first["selections"])
+    records = {path: RunRecord.read(RunFolder(path)) for path in args.runs}
+    first = records[args.runs[0]]
+    classes, split = (
+        first.summary["classes"],
+        args.split or ("ood" if first.spec.test_envs else "id"),
+    )
+    selection = args.selection or first.default_selection
     counts, domains = np.zeros((len(classes), len(classes)), int), []
-    for path, summary in summaries.items():
-        if summary["classes"] != classes:
+    for path, record in records.items():
+        if record.summary["classes"] != classes:
             raise UserError(f"{path} has other classes than {args.runs[0]}")
-        outputs = stored_outputs(logit_folders(RunFolder(path), summary), selection)
+        outputs = record.outputs(selection)
         if not (parts := [key for key in outputs if FIGURES[key[1]] == split]):
             raise UserError(f"{path} has no {split} figures of a {selection} model")
         for env, part in sorted(parts):
             logits, labels = outputs[env, part]
             np.add.at(counts, (labels, logits.argmax(axis=1)), 1)
-            domains.append(summary["domains"][env])
-    names = some(dict.fromkeys(summary["args"]["algorithm"] for summary in summaries.values()))
+            domains.append(record.summary["domains"][env])
+    names = some(dict.fromkeys(record.spec.algorithm for record in records.values()))
     title = (
         f"{names}, {selection} model\n{split.upper()} images of {some(dict.fromkeys(domains), 4)}"
     )

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Iterator
 
-from dgproto_algo.cli.options import add_device_argument
+from dgproto_algo.cli.options import add_flags
 from dgproto_algo.errors import UserError, warn
 from dgproto_algo.text import printable, write_csv
 
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("paths", nargs="+", metavar="PATH", help="images, or folders searched at any depth")
     add("--selection", help="swad, eoa, iid or last (default: the first that the run has)")
     add("--skip_unreadable", action="store_true", help="succeed even if some files cannot be read")
-    add_device_argument(parser)
+    add_flags(parser, "device")
 
 
 def run(args: argparse.Namespace) -> None:

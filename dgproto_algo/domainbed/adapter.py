@@ -63,6 +63,7 @@ def adapted(theirs: Any) -> type:
             vars(networks).update(original)
 
     class Adapted(theirs, Trainable):
+        code_of = theirs  # which identifies its runs
         resumable = False  # its state lies in attributes that we cannot know
         batch_dependent = True  # for all we know
 

@@ -13,7 +13,7 @@ from dgproto_algo.errors import UserError, warn
 from dgproto_algo.hparams.spec import Hparams
 from dgproto_algo.spec.catalog import ALGORITHMS
 from dgproto_algo.spec.plugins import is_built_in
-from dgproto_algo.spec.registry import find_algorithm, has_algorithm
+from dgproto_algo.spec.registry import algorithm_class, has_algorithm
 from dgproto_algo.spec.resolve import domainbed_backbone
 
 
@@ -34,7 +34,7 @@ def extend(module: ModuleType) -> None:
 def _add(name: str, module: ModuleType) -> bool:
     """Add the algorithm if it is registered and the checkout lacks it. Say if it is one of ours."""
     if name not in vars(module) and has_algorithm(name):
-        setattr(module, name, _derive(find_algorithm(name), module))
+        setattr(module, name, _derive(algorithm_class(name), module))
     added = getattr(vars(module).get(name), "added_by_dgproto", False)
     if name in ALGORITHMS and not added and not is_built_in(ALGORITHMS[name]):
         raise UserError(f"the algorithm name {name!r} is in use by DomainBed; choose another")
@@ -52,11 +52,10 @@ def _derive(ours: Any, module: ModuleType) -> type:
     def __init__(
         self: Any, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Hparams
     ) -> None:
+        script.record_part("algorithm", ours, ours.revision)  # before it can change any global
         ours.__init__(self, input_shape, num_classes, num_domains, _follow(input_shape, hparams))
         if script.running("train"):
             print(f"Backbone: {self.featurizer.origin}")
-            script.record_revision("algorithm", self.revision)
-            script.record_plugins(base for base in ours.__mro__ if hasattr(base, "revision"))
             self.prepare(*script.run_size())
             self.warn_of_idle_losses()
             if (self.featurizer.mean, self.featurizer.std) != (Backbone.mean, Backbone.std):

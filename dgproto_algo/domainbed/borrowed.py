@@ -6,49 +6,41 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from dgproto_algo.domainbed.hook import is_checkout
 from dgproto_algo.errors import UserError, nearest, unknown
 from dgproto_algo.hparams.spec import Hparams, plain
 from dgproto_algo.spec.catalog import ALGORITHMS
-from dgproto_algo.spec.registry import has_algorithm
-from dgproto_algo.spec.resolve import apply_overrides, declared_for, declared_values, search_seed
-from dgproto_algo.spec.run import RunSpec
+from dgproto_algo.spec.flags import RunFlags, checked_flags
+from dgproto_algo.spec.resolve import apply_overrides, declared_values, search_seed
 from dgproto_algo.spec.shared import OPTIMISER_OPTIONS
 
 _THEIR_BACKBONE_KEYS = ("vit", "dinov2", "vit_attn_tune")
 
 
-def recipe(spec: RunSpec) -> tuple[Hparams, Any]:
-    """Return a checked run's hyper-parameters and, unless the algorithm is ours, its factory."""
-    if has_algorithm(spec.algorithm):
-        return spec.resolved_hparams(), None
+def algorithm(name: str) -> type:
+    """Return the checkout's class of this name, adapted to our runner."""
     algorithms = _checkout_algorithms()
     if algorithms is None:
-        error = unknown("algorithm", spec.algorithm, ALGORITHMS)
-        if nearest(spec.algorithm, ALGORITHMS, cutoff=0.8):
+        error = unknown("algorithm", name, ALGORITHMS)
+        if nearest(name, ALGORITHMS, cutoff=0.8):
             raise error
         raise UserError(
             f"{error} (yours need --plugin; DomainBed's others need a checkout in DOMAINBED_DIR)"
         )
-    theirs = getattr(algorithms, spec.algorithm, None)
-    abstract = spec.algorithm == "Algorithm" or spec.algorithm.startswith("Abstract")
+    theirs = getattr(algorithms, name, None)
+    abstract = name == "Algorithm" or name.startswith("Abstract")
     if abstract or not (isinstance(theirs, type) and issubclass(theirs, algorithms.Algorithm)):
-        raise unknown("algorithm", spec.algorithm, {*ALGORITHMS, *algorithms.ALGORITHMS})
-    if spec.compile or spec.cuda_graph:
-        raise UserError(f"--compile and --cuda_graph are for our algorithms, not {theirs.__name__}")
+        raise unknown("algorithm", name, {*ALGORITHMS, *algorithms.ALGORITHMS})
 
     from dgproto_algo.domainbed.adapter import adapted
 
-    return _hparams(spec), adapted(theirs)
+    return adapted(theirs)
 
 
-def own_keys(algorithm: str) -> set[str]:
-    """Return the hyper-parameters that this algorithm has and ERM lacks."""
-    if has_algorithm(algorithm):
-        return {hparam.name for hparam in declared_for(algorithm) if hparam.algorithm}
-    keys = recipe(RunSpec(algorithm=algorithm).checked())[0].keys()
+def own_keys(name: str) -> set[str]:
+    """Return the hyper-parameters that the checkout's algorithm has and ERM lacks."""
+    keys = resolve(checked_flags(algorithm=name), {}).keys()
     return keys - _registry().default_hparams("ERM", "PACS") - declared_values("ERM", "PACS").keys()
 
 
@@ -73,30 +65,31 @@ def _checkout_algorithms() -> ModuleType | None:
         raise UserError(f"DomainBed cannot be imported: {error}") from error
 
 
-def _hparams(spec: RunSpec) -> Hparams:
-    """Take the paper's recipe, and from DomainBed what it sets apart for this algorithm."""
-    assert spec.dataset is not None
+def resolve(flags: RunFlags, overrides: Hparams) -> Hparams:
+    """Take the paper's values, and from DomainBed what it sets apart for this algorithm."""
+    algorithm(flags.algorithm)
+    if flags.compile or flags.cuda_graph:
+        raise UserError(f"--compile and --cuda_graph are for our algorithms, not {flags.algorithm}")
     registry = _registry()
-    seed = search_seed(spec.hparams_seed, spec.trial_seed)
-    dataset = "RotatedMNIST" if spec.dataset == "RotatedDigits" else spec.dataset
+    seed = search_seed(flags.hparams_seed, flags.trial_seed)
+    dataset = "RotatedMNIST" if flags.dataset == "RotatedDigits" else flags.dataset
     theirs, erm = (
         registry.default_hparams(name, dataset)
         if seed is None
         else registry.random_hparams(name, dataset, seed)
-        for name in (spec.algorithm, "ERM")
+        for name in (flags.algorithm, "ERM")
     )
-    hparams = declared_values(spec.algorithm, spec.dataset, seed)
+    hparams = declared_values(flags.algorithm, flags.dataset, seed)
     for name, value in theirs.items():
         if name not in _THEIR_BACKBONE_KEYS and (name not in hparams or value != erm.get(name)):
             hparams[name] = plain(value)
-    overrides = spec.overrides
     for name in overrides.keys() & hparams.keys():
         if _kind(overrides[name]) != _kind(hparams[name]) and name in theirs:
             raise UserError(f"{name} must be like its default, {hparams[name]!r}")
     for name in overrides.keys() & {*OPTIMISER_OPTIONS}:
         if overrides[name] != hparams[name]:
-            raise UserError(f"DomainBed's {spec.algorithm} has its own optimiser; drop {name}")
-    return apply_overrides(hparams, spec.algorithm, spec.dataset, overrides)
+            raise UserError(f"DomainBed's {flags.algorithm} has its own optimiser; drop {name}")
+    return apply_overrides(hparams, flags.algorithm, flags.dataset, overrides)
 
 
 def _kind(value: object) -> type:

@@ -15,10 +15,15 @@ from dgproto_algo.domainbed.algorithms import is_ours
 from dgproto_algo.errors import UserError, nearest, unknown, warn
 from dgproto_algo.hparams.spec import Hparams, Scope, plain
 from dgproto_algo.spec.catalog import ALGORITHMS, DATASETS
-from dgproto_algo.spec.owners import all_hparams, common_hparams, hparams_of
-from dgproto_algo.spec.resolve import GIVEN_TWICE, asks_for_noise, check_overrides, parse_overrides
-from dgproto_algo.spec.run import held_out_indices
-from dgproto_algo.store.declared import declared_now
+from dgproto_algo.spec.domains import held_out_indices
+from dgproto_algo.spec.owners import all_hparams, common_hparams, declared_now, hparams_of
+from dgproto_algo.spec.resolve import (
+    GIVEN_TWICE,
+    asks_for_noise,
+    check_overrides,
+    parse_overrides,
+    value_of,
+)
 
 
 def our_keys() -> list[str]:
@@ -37,10 +42,10 @@ def extend(registry: ModuleType) -> None:
             common = common_hparams()
             for name, hparam in hparams_of(algorithm).items():
                 if hparam != common.get(name):  # its own key, or its own default for a common one
-                    default = hparam.variant(algorithm, dataset).default
+                    default = value_of(hparam, algorithm, dataset)
                     if hparam.scope == Scope.RUNNER:
                         check_in_domainbed(algorithm, {name: default}, pairs)
-                    pairs[name] = default, hparam.draw(algorithm, dataset, random_seed)
+                    pairs[name] = default, value_of(hparam, algorithm, dataset, random_seed)
         if args := script.train_args():
             _check_run(args, pairs)
         return pairs

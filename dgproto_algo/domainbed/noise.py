@@ -156,8 +156,7 @@ def _mark(dataset: Any, root: Any, test_envs: list[int], hparams: Hparams) -> No
     if "noise_matrix" in settings:  # so that the run's records hold the numbers, not a file's name
         hparams["noise_matrix"] = settings["noise_matrix"]
     kind = REGISTERED[settings["noise_type"]]
-    script.record_revision("noise", kind.revision)
-    script.record_plugins([kind.corrupt])
+    script.record_part("noise", kind.corrupt, kind.revision)
     sources = sum(env not in test_envs for env in range(len(dataset)))
     noise = _Noise(dataset.num_classes, settings, root, sources)
     labels = dict(enumerate(dataset.ENVIRONMENTS or ()))

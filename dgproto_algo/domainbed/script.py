@@ -3,14 +3,14 @@
 import argparse
 import os
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 from types import TracebackType
 from typing import Any
 
 from dgproto_algo.caveats import record_caveats_in
 from dgproto_algo.errors import DgprotoError, UserError
-from dgproto_algo.spec.plugins import code_digests, load_installed, load_plugins, locate
+from dgproto_algo.spec.code import code_digests, plugin_digests
+from dgproto_algo.spec.plugins import load_installed, load_plugins, locate
 
 _INHERITED = "DGPROTO_PLUGINS"
 
@@ -58,7 +58,8 @@ def claim_run(args: argparse.Namespace) -> None:
 
     The script copies its flags into every record, so the run's revisions and caveats go there.
     """
-    args.dgproto = {"format": 1, "revisions": {}, "caveats": [], "plugins": {}}
+    args.dgproto = {"format": 1, "revisions": {"algorithm": [1]}, "caveats": []}
+    args.dgproto |= {"code": {}, "plugins": {}}
     record_caveats_in(args.dgproto["caveats"])
     report_errors_plainly()
 
@@ -67,14 +68,12 @@ def claimed() -> bool:
     return hasattr(train_args(), "dgproto")
 
 
-def record_revision(part: str, number: int) -> None:
+def record_part(name: str, part: Any, revision: int) -> None:
+    """Record the code of the run's algorithm or noise."""
     if added := getattr(train_args(), "dgproto", None):
-        added["revisions"][part] = [number]
-
-
-def record_plugins(parts: Iterable[Any]) -> None:
-    if added := getattr(train_args(), "dgproto", None):
-        added["plugins"] |= code_digests(parts)
+        added["revisions"][name] = [revision]
+        added["code"] |= code_digests({name: part})
+        added["plugins"] |= plugin_digests([part])
 
 
 def report_errors_plainly() -> None:

@@ -10,7 +10,6 @@ from numbers import Real
 from typing import Any
 
 from dgproto_algo.errors import UserError
-from dgproto_algo.spec.catalog import DATASETS, SMALL_IMAGES
 
 Hparams = dict[str, Any]
 
@@ -24,6 +23,21 @@ def seed_hash(*args: object) -> int:
 def plain(value: Any) -> Any:
     """Turn NumPy's values into Python's, which JSON and ``weights_only`` loading accept."""
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+class Role(enum.Enum):
+    """What a flag or a hyper-parameter does to a run. ``spec/identity.py`` goes by this alone."""
+
+    DATA = "data"  # decides the images and their labels
+    SPLIT = "split"  # picks a table's cell: the trial and the held-out domains
+    SOURCE = "source"  # says where labels come from; the data's fingerprint stands for it
+    SHARED = "shared"  # must be equal among the methods that are compared
+    METHOD = "method"  # an algorithm's own
+    CALLBACK = "callback"  # a callback's, and changes training
+    AVERAGING = "averaging"  # a callback's, and only shapes the further model that it offers
+    SEED = "seed"
+    OUTPUT = "output"  # adds to what a run puts out, and changes nothing else of it
+    NONE = "none"  # a place, or a matter of speed
 
 
 class Scope(enum.Enum):
@@ -133,7 +147,10 @@ class Variant:
 
 @dataclass(frozen=True)
 class Hparam:
-    """One hyper-parameter. ``algorithm`` is filled in with the class that declares it."""
+    """One hyper-parameter. ``algorithm`` is filled in with the class that declares it.
+
+    A shared key or a callback's may name its ``role``, where that is not its owner's usual one.
+    """
 
     name: str
     default: Any
@@ -143,20 +160,4 @@ class Hparam:
     variants: tuple[Variant, ...] = ()
     scope: Scope = Scope.ALGORITHM
     algorithm: str | None = None
-
-    def variant(self, algorithm: str, dataset: str) -> Variant:
-        """Return the first variant that applies, or else the general setting."""
-        small = dataset in DATASETS and DATASETS[dataset].small
-        for variant in self.variants:
-            if {dataset, algorithm} & {*variant.names} or (small and variant.names == SMALL_IMAGES):
-                return variant
-        return Variant((), self.default, self.search)
-
-    def draw(self, algorithm: str, dataset: str, seed: int) -> Any:
-        """Draw from a stream seeded by the name, so that no other key affects this one."""
-        import numpy as np
-
-        variant = self.variant(algorithm, dataset)
-        if variant.search is None:
-            return variant.default
-        return variant.search.draw(np.random.RandomState(seed_hash(int(seed), self.name)))
+    role: Role | None = None

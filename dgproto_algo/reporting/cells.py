@@ -1,16 +1,17 @@
 """From selected results to the cells of tables: means, spreads and paired differences, in %."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, pstdev, stdev
 
 from dgproto_algo.caveats import tally
+from dgproto_algo.hparams.spec import Role
 from dgproto_algo.reporting.reading import OPTIMISER_KEYS
 from dgproto_algo.reporting.selection import SELECTIONS, HeldOut, Pick, Picks
 from dgproto_algo.spec.catalog import ALGORITHMS
-from dgproto_algo.spec.identity import AVERAGING, CLEANING, Noise, Setting, pairs_text
+from dgproto_algo.spec.identity import Noise, Setting, pairs_text
 from dgproto_algo.spec.shared import shared_defaults
 
 SPREADS = {
@@ -138,7 +139,7 @@ def build_rows(picks: Picks, metrics: Sequence[str] = TEST_METRICS) -> list[Row]
         found = (controls.get((control, name, metric)) for control in _controls(setting, of_erm))
         erm = next(filter(None, found), None)
         clean = rows.get((replace(setting, noise=Noise()), name, metric))
-        averaging = tuple(pair for pair in setting.method if pair[0] in AVERAGING)
+        averaging = setting.keys_of(Role.AVERAGING)
         uncleaned = replace(_without_revision(setting, "judge"), method=averaging)
         plain = rows.get((uncleaned, name, metric))
         if metric.endswith("by_class"):  # a class that only some rows have is not compared
@@ -167,14 +168,15 @@ def _experiment(setting: Setting) -> object:
 
 def _controls(setting: Setting, of_erm: set[str]) -> list[Setting]:
     """Return the ERM settings, cleaned alike, to compare with: one that averages alike first."""
-    averaged = {*CLEANING, *AVERAGING, *of_erm} - {"members"}
-    methods = [tuple(p for p in setting.method if p[0] in keys) for keys in (averaged, CLEANING)]
+    callbacks = setting.keys_of(Role.CALLBACK, Role.AVERAGING)
+    alike = [p for p in setting.method if p[0] != "members" and (p in callbacks or p[0] in of_erm)]
+    methods = [tuple(alike), setting.keys_of(Role.CALLBACK)]
     setting = _without_revision(setting, "algorithm")
     return [replace(setting, algorithm="ERM", method=method) for method in methods]
 
 
 def _without_revision(setting: Setting, part: str) -> Setting:
-    kept = tuple(pair for pair in setting.revisions if pair[0] != f"{part} revision")
+    kept = tuple(pair for pair in setting.revisions if not pair[0].startswith(f"{part} "))
     return replace(setting, revisions=kept)
 
 
@@ -231,12 +233,6 @@ def _caveats(
     caveats = tally([[c for c in run.caveats if c.selection in (None, selection)] for run in runs])
     if any(pick.clean_validation for pick in chosen.values()):
         caveats.append("the runs have noisy_val, but this selection validates on clean labels")
-    digests = {pair for run in runs for pair in run.plugins.items()}
-    for plugin, count in Counter(plugin for plugin, _ in sorted(digests)).items():
-        if count > 1:
-            caveats.append(
-                f"{plugin} was edited between runs; if results moved, raise its revision"
-            )
     number = f"{min(counts)} to {max(counts)}" if min(counts) < max(counts) else max(counts)
     if any(pick.tuned for pick in chosen.values()):
         caveats.append(f"each figure is the best on validation among {number} tuned settings")

@@ -4,13 +4,11 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from dgproto_algo.caveats import as_records
 from dgproto_algo.errors import UserError
 from dgproto_algo.hparams.spec import Hparams
 from dgproto_algo.spec.resolve import parse_overrides
-from dgproto_algo.store.folder import FORMAT, Record, RunFolder, read_json
-from dgproto_algo.store.metrics import with_all_figures
-from dgproto_algo.store.migrate import caveats_of, revisions_of
+from dgproto_algo.store.folder import FORMAT, Record, RunFolder
+from dgproto_algo.store.record import RunRecord
 
 SUFFIX = ".runs.jsonl"
 
@@ -19,6 +17,7 @@ _LEFT_OUT = ("_by_domain", "val_by_class")
 _KEPT = (
     *("fingerprint", "weights_digest", "domains", "differences"),
     *("real_noise_rate", "cleaning", "seconds", "device", "declared", "plugins"),
+    *("revisions", "code", "caveats"),
 )
 
 
@@ -28,10 +27,9 @@ def has_suffix(name: str) -> bool:
 
 def portable(folder: RunFolder) -> Record:
     """Return what tables need of a run's summary, with no path in it."""
-    summary = with_all_figures(folder, read_json(folder.summary))
+    summary = RunRecord.read(folder).with_all_figures().summary
     record = {"format": FORMAT, "name": folder.path.resolve().name} | _settings(summary)
     record |= {name: summary[name] for name in _KEPT if name in summary}
-    record |= {"revisions": revisions_of(summary), "caveats": as_records(caveats_of(summary))}
     record["selections"] = {
         name: {key: value for key, value in chosen.items() if not key.endswith(_LEFT_OUT)}
         for name, chosen in summary["selections"].items()
@@ -49,7 +47,7 @@ def _settings(run: Record) -> Record:
         args["fixes"] = Path(args["fixes"]).name
     args["hparams"] = _without_folders(parse_overrides(args.get("hparams")))
     given = {name: _without_folders(run[name]) for name in ("hparams", "overrides") if name in run}
-    return {"args": args} | given
+    return {"args": args} | given | {name: run[name] for name in ("weights_digest", "code")}
 
 
 def _without_folders(hparams: Hparams) -> Hparams:

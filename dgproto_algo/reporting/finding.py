@@ -1,15 +1,16 @@
 """Find the finished runs below folders and in files of figures, and count none twice."""
 
+import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from dgproto_algo.errors import UserError, some, warn
 from dgproto_algo.reporting import figures
 from dgproto_algo.reporting.reading import FinishedRun, read_figures, read_folder
-from dgproto_algo.spec.identity import Setting
+from dgproto_algo.spec.identity import told_apart
 from dgproto_algo.store.folder import RunFolder
 
 _MARKERS = {"results.jsonl", "summary.json", "run.json", "out.txt", "failure.txt", "slurm_job.txt"}
@@ -45,27 +46,19 @@ def find_runs(input_dirs: Iterable[str | os.PathLike[str]], from_logits: bool = 
             if not _MARKERS.isdisjoint(files):
                 _read_into(found, RunFolder(path))
     folders, found.runs = found.runs, []
+    in_files = [read_figures(file) for file in dict.fromkeys(saved)]
+    runs = list(itertools.chain(folders, *in_files))
+    for run, setting in zip(runs, told_apart([(r.setting, r.spec) for r in runs]), strict=True):
+        run.setting = setting
     _add_new(found, folders)
     in_folders = {run.identity for run in found.runs}
-    for file in dict.fromkeys(saved):
-        _add_saved(found, read_figures(file), in_folders)
-    _separate_defaults(found.runs)
+    for lines in in_files:
+        _add_saved(found, lines, in_folders)
     if found.copies:
         warn(f"leaving out {len(found.copies)} copies of other runs: {some(found.copies, 3)}")
     if found.unfinished:
         warn(f"leaving out {len(found.unfinished)} unfinished runs: {some(found.unfinished, 3)}")
     return found
-
-
-def _separate_defaults(runs: list[FinishedRun]) -> None:
-    """Where a key's default changed between runs of one setting, make the default part of it."""
-    values: dict[tuple[Setting, str], set[object]] = defaultdict(set)
-    for run in runs:
-        for name, value in run.defaults:
-            values[run.setting, name].add(value)
-    for run in runs:
-        apart = [(f"default {k}", v) for k, v in run.defaults if len(values[run.setting, k]) > 1]
-        run.setting = replace(run.setting, method=(*run.setting.method, *apart))
 
 
 def _folders(root: Path, seen: set[str]) -> Iterator[tuple[str, list[str]]]:

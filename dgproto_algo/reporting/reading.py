@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,11 +14,11 @@ from dgproto_algo.caveats import Caveat, from_records
 from dgproto_algo.errors import UserError, warn
 from dgproto_algo.hparams.spec import integer
 from dgproto_algo.spec.catalog import DATASETS
-from dgproto_algo.spec.identity import Pairs, Setting, as_pairs, setting_of
-from dgproto_algo.store.declared import declared_then
+from dgproto_algo.spec.identity import Pairs, Setting, pinned_keys, setting_of
+from dgproto_algo.spec.run import RunSpec
+from dgproto_algo.store import migrate
 from dgproto_algo.store.folder import Record, RunFolder, check_format, read_json, read_lines
-from dgproto_algo.store.metrics import with_all_figures
-from dgproto_algo.store.migrate import caveats_of
+from dgproto_algo.store.record import RunRecord
 
 OPTIMISER_KEYS = ("lr", "batch_size", "weight_decay")
 _COUNT = integer(0)
@@ -30,19 +30,18 @@ class FinishedRun:
     """One run, without the bulk of its records.
 
     Attributes:
-        pinned: see :func:`setting_of`.
+        pinned: see :func:`pinned_keys`.
         optimiser: its learning rate, batch size and weight decay.
         in_acc, out_acc: ``[records, domains]``; NaN where a figure is missing or void.
         every_step: whether the records cover every checkpoint.
         selections: the summary's, for our runs.
         noisy_in_acc: like ``in_acc``, for a held-out pair scored against noisy labels.
         metrics: each selection's further figures, such as ``id_worst`` or ``id_by_class/cat``.
-        defaults: those of its day, for the keys that it did not change.
-        plugins: a digest of each plugin's code.
         tuned: its values of the keys that validation is to choose among.
     """
 
     path: str
+    spec: RunSpec
     setting: Setting
     pinned: Pairs
     trial: int
@@ -59,15 +58,13 @@ class FinishedRun:
     caveats: list[Caveat] = field(default_factory=list)
     noisy_in_acc: NDArray[np.float64] | None = None
     metrics: dict[str, dict[str, float]] = field(default_factory=dict)
-    defaults: Pairs = ()
-    plugins: dict[str, str] = field(default_factory=dict)
     tuned: Pairs = ()
 
     @property
     def identity(self) -> object:
         """What the run was asked to do. A copy has the same, and so has a rerun."""
         asked = self.setting, self.pinned, self.trial, self.held_out, self.hparams_seed, self.seed
-        return *asked, *self.selections, self.defaults if self.plugins else ()
+        return *asked, *self.selections
 
 
 def read_folder(folder: RunFolder, from_logits: bool) -> FinishedRun:
@@ -82,7 +79,12 @@ def read_figures(file: Path) -> list[FinishedRun]:
     if torn:
         raise UserError(f"{file} is damaged: its last line is cut short")
     with _blaming(file):
-        return [_ours(RunFolder(file / s["name"]), check_format(s, file), []) for s in lines]
+        return [
+            _ours(
+                RunRecord(RunFolder(file / s["name"]), migrate.current(check_format(s, file))), []
+            )
+            for s in lines
+        ]
 
 
 @contextlib.contextmanager
@@ -97,20 +99,18 @@ def _blaming(file: Path) -> Iterator[None]:
 
 
 def _read_ours(folder: RunFolder, from_logits: bool) -> FinishedRun:
-    summary = read_json(folder.summary)
-    summary = with_all_figures(folder, summary) if from_logits else summary
+    record = RunRecord(folder, migrate.current(read_json(folder.summary)))
+    record = record.with_all_figures() if from_logits else record
+    summary = record.summary
     records: list[Record] = []
     if "members" not in summary:
         try:
             records = _whole_attempt(folder, summary["selections"]["last"]["step"] + 1)
         except (UserError, KeyError, TypeError) as error:
             warn(f"skipping {folder.records} and using the summary alone: {error}")
-    run = _ours(folder, summary, records)
-    if "members" in summary:
-        from dgproto_algo.workflows.ensemble import members_retrained
-
-        if members_retrained(folder, summary):
-            _note(run, "the ensemble's members were retrained after it was scored; score it again")
+    run = _ours(record, records)
+    if record.members and record.members_retrained():
+        _note(run, "the ensemble's members were retrained after it was scored; score it again")
     return run
 
 
@@ -120,9 +120,10 @@ def _note(run: FinishedRun, text: str, where: object = None) -> None:
     run.caveats.append(Caveat(text))
 
 
-def _ours(folder: RunFolder, summary: Record, records: list[Record]) -> FinishedRun:
-    run = _finished(folder, summary, records, tuple(summary["domains"]), summary["args"]["steps"])
-    run.every_step = summary["args"].get("eval_all", False)
+def _ours(record: RunRecord, records: list[Record]) -> FinishedRun:
+    folder, summary = record.folder, record.summary
+    run = _finished(folder, record.spec, records, summary["domains"], record.members)
+    run.every_step = record.spec.eval_all
     for name, chosen in summary["selections"].items():
         ood = chosen["ood_acc"]
         if not all(0 <= x <= 1 for x in (chosen["val_acc"], chosen["id_acc"] or 0, ood or 0)):
@@ -138,7 +139,7 @@ def _ours(folder: RunFolder, summary: Record, records: list[Record]) -> Finished
         for key in ("id_by_class", "ood_by_class"):
             run.metrics[name] |= {f"{key}/{c}": value for c, value in chosen.get(key, {}).items()}
     run.differences = tuple(summary.get("differences", ()))
-    run.caveats = caveats_of(summary)
+    run.caveats = record.caveats
     return run
 
 
@@ -151,12 +152,9 @@ def _read_domainbeds(folder: RunFolder) -> FinishedRun:
     info = DATASETS.get(first["args"]["dataset"])
     known = info.domains if info and len(info.domains) == count else ()
     domains = known or tuple(f"env{env}" for env in range(count))
-    added = first["args"].get("dgproto", {})  # by the plugin, to a run that uses anything of ours
-    source = first | {
-        key: added[key] for key in ("revisions", "declared", "plugins") if key in added
-    }
-    run = _finished(folder, source, records, domains, records[-1]["step"] + 1)
-    run.caveats = from_records(added.get("caveats", ()))
+    settings = migrate.of_domainbed(first, steps=records[-1]["step"] + 1)
+    run = _finished(folder, RunSpec.from_json(settings), records, domains)
+    run.caveats = from_records(settings.get("caveats", ()))
     if np.isnan(run.out_acc).any():
         _note(run, "steps with NaN or missing figures could not be selected", folder.records)
     return run
@@ -189,10 +187,12 @@ def _whole_attempt(folder: RunFolder, steps: int | None) -> list[Record]:
 
 
 def _finished(
-    folder: RunFolder, source: Record, records: list[Record], domains: tuple[str, ...], steps: int
+    folder: RunFolder,
+    spec: RunSpec,
+    records: list[Record],
+    domains: Sequence[str],
+    members: Sequence[RunSpec] = (),
 ) -> FinishedRun:
-    args = source["args"]
-    setting, pinned = setting_of(source, domains, steps)
     keys = [f"env{env}_{part}_acc" for part in ("in", "out") for env in range(len(domains))]
     table = np.array([[r.get(key) for key in keys] for r in records], dtype=float)
     table = table.reshape(len(records), len(keys))
@@ -201,25 +201,22 @@ def _finished(
     # A diverged model still predicts some class, and so has an accuracy.
     losses = {key for record in records[:1] + records[-1:] for key in record if "loss" in key}
     table[[not math.isfinite(sum(r.get(key) or 0 for key in losses)) for r in records]] = np.nan
-    hparams, held_out = source.get("hparams", {}), tuple(sorted(map(int, args["test_envs"])))
-    declared, changed = declared_then(source, args["algorithm"]), dict(setting.method)
-    own = [k for k in declared["own"] + declared["searched"] if k not in changed]
+    held_out = tuple(sorted(map(int, spec.test_envs or ())))
     return FinishedRun(
         path=str(folder.path),
-        setting=setting,
-        pinned=pinned,
-        trial=int(args["trial_seed"]),
+        spec=spec,
+        setting=setting_of(spec, domains, members),
+        pinned=pinned_keys(spec),
+        trial=int(spec.trial_seed),
         held_out=held_out,
-        hparams_seed=int(args["hparams_seed"]),
-        optimiser=tuple(hparams.get(name) for name in OPTIMISER_KEYS),
+        hparams_seed=int(spec.hparams_seed),
+        optimiser=tuple(spec.hparams.get(name) for name in OPTIMISER_KEYS),
         steps=[record["step"] for record in records],
         in_acc=table[:, : len(domains)],
         out_acc=table[:, len(domains) :],
         every_step=True,
-        seed=args.get("seed"),
+        seed=spec.seed,
         noisy_in_acc=_noisy_table(records, held_out, len(domains)),
-        defaults=as_pairs({k: declared["defaults"][k] for k in own}),
-        plugins=source.get("plugins", {}),
     )
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from dgproto_algo.errors import some
+from dgproto_algo.hparams.spec import Role
 from dgproto_algo.reporting.cells import (
     CONFIDENCE,
     SPREADS,
@@ -16,7 +17,7 @@ from dgproto_algo.reporting.cells import (
     metric_title,
 )
 from dgproto_algo.reporting.selection import selection_title
-from dgproto_algo.spec.identity import ABLATED, AVERAGING, Noise, Setting, pairs_text
+from dgproto_algo.spec.identity import ABLATED, Noise, Setting, pairs_text
 
 Key = TypeVar("Key", bound=Hashable)
 ABSENT = "-"
@@ -91,7 +92,7 @@ def method_label(setting: Setting) -> str:
 def labelled(settings: Sequence[Setting]) -> tuple[dict[Setting, str], list[str]]:
     """Name each setting by what tells it from the others, and say in notes what all share."""
     shared = tuple(pair for pair in settings[0].recipe if all(pair in s.recipe for s in settings))
-    averaging = [pair for pair in settings[0].method if pair[0] in AVERAGING and len(settings) > 1]
+    averaging = settings[0].keys_of(Role.AVERAGING) if len(settings) > 1 else ()
     shared += tuple(pair for pair in averaging if all(pair in s.method for s in settings))
     one_noise, one_data = (
         len({getattr(s, name) for s in settings}) == 1 for name in ("noise", "data")

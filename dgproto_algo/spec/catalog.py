@@ -1,6 +1,6 @@
 """What is known of each algorithm, callback and dataset before it is loaded. Plugins add to it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -114,6 +114,21 @@ DATASETS = {
 }
 
 SMALL_IMAGES = tuple(name for name, info in DATASETS.items() if info.small)
+
+
+def forget_modules(modules: Collection[str]) -> None:
+    """Drop all that these modules registered."""
+    from noise_protocols.registry import REGISTERED
+
+    homes: list[tuple[dict[str, Any], dict[str, str]]] = [
+        (ALGORITHMS, dict(ALGORITHMS)),
+        (CALLBACKS, dict(CALLBACKS)),
+        (DATASETS, {name: info.load.__module__ for name, info in DATASETS.items() if info.load}),
+        (REGISTERED, {name: noise.corrupt.__module__ for name, noise in REGISTERED.items()}),
+    ]
+    for table, home in homes:
+        for name in (name for name in home if home[name] in modules):
+            del table[name]
 
 
 def differences_from_official(

@@ -1,49 +1,114 @@
-"""What a run is a measurement of. Only runs of one setting ever share a cell of a table."""
+"""What makes a run the run it is. It all follows from the :class:`Role` of each setting.
 
+That covers whether a folder holds the same run, a job's name, what an ensemble's members share,
+and a table's rows.
+"""
+
+import hashlib
 import json
-import os
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from dgproto_algo.hparams.spec import Hparams, seed_hash
-from dgproto_algo.spec.catalog import ALGORITHMS, DATASETS
-from dgproto_algo.spec.resolve import (
-    asks_for_noise,
-    domainbed_backbone,
-    parse_overrides,
-)
-from dgproto_algo.spec.shared import NOISE_KEYS, SHARED
-from dgproto_algo.store.declared import declared_then
-from dgproto_algo.store.folder import Record
-from dgproto_algo.store.migrate import revision_text, revisions_of
+from dgproto_algo.errors import UserError, some
+from dgproto_algo.hparams.spec import Hparams, Role, seed_hash
+from dgproto_algo.spec.catalog import DATASETS
+from dgproto_algo.spec.code import original
+from dgproto_algo.spec.flags import FLAGS
+from dgproto_algo.spec.owners import all_hparams, hparams_of
+from dgproto_algo.spec.resolve import asks_for_noise, declared_values, search_seed
+from dgproto_algo.spec.run import RunSpec, revision_text
 
 Pairs = tuple[tuple[str, Any], ...]
 
+RUN = frozenset(Role) - {Role.NONE, Role.SOURCE}
+MODEL = RUN - {Role.OUTPUT, Role.AVERAGING}  # decide the weights that are trained
+EXAMPLES = frozenset({Role.DATA, Role.SPLIT})  # decide who sees which images, with which labels
+_ROW = frozenset({Role.SHARED, Role.METHOD, Role.CALLBACK, Role.AVERAGING})
+
 ABLATED = {"lambda_collab": "collab", "lambda_margin": "margin", "lambda_align": "align"}
-# They add a model to a run and leave its training alone, so they mark a row and not a recipe.
-AVERAGING = (
-    "eoa",
-    "eoa_start",
-    "members",
-    "n_converge",
-    "n_tolerance",
-    "tolerance_ratio",
-    "swad_loss",
-)
-CLEANING = ("clean_labels", "clean_rounds", "clean_action")
-# Said elsewhere, or of no effect on any figure.
-_NOT_COMPARED = (*NOISE_KEYS, "swad", "resnet18", "resnet50_augmix")
-_ARG_DEFAULTS = {
-    "holdout_fraction": 0.2,
-    "uda_holdout_fraction": 0,
-    "task": "domain_generalization",
-    "label_column": None,
-    "given_splits": False,
-    "fixes": None,
-}
-_DOMAINBED_RECIPE = {"vit": False, "dinov2": False, "vit_attn_tune": False}
+_NAMED_SOURCES = ("label_column", "given_splits", "fixes")  # by which tables name a user's data
+_USUAL_REVISIONS = {"crop": 2}  # tables name any other, and any but 1 of the other parts
+
+
+def differences(
+    first: RunSpec, second: RunSpec, roles: Collection[Role] = RUN
+) -> dict[str, tuple[Any, Any]]:
+    """Return each setting of these roles in which two runs differ, with both values."""
+    a, b = settings_of(first, roles, second), settings_of(second, roles, first)
+    return {name: (a.get(name), b.get(name)) for name in a | b if a.get(name) != b.get(name)}
+
+
+def settings_of(
+    spec: RunSpec, roles: Collection[Role], other: RunSpec | None = None
+) -> dict[str, Any]:
+    """A key that only the ``other`` has, as from a later release, was in effect at its default."""
+    other, args = other or spec, spec.args
+    hparams = {key: other.declared["defaults"].get(key) for key in other.hparams} | spec.hparams
+    hparams["weights"] = spec.weights_digest
+    found = {f"--{name}": args[name] for name, flag in FLAGS.items() if flag.role in roles}
+    for key, value in hparams.items():
+        if (spec if key in spec.hparams else other).role(key) in roles:
+            found[key] = value
+    for part, digest in spec.code.items():
+        if (Role.DATA if part == "noise" else Role.METHOD) in roles:
+            found[f"the code of its {part}"] = original(digest)
+    if Role.DATA in roles:
+        found["the data's fingerprint"] = spec.fingerprint
+    return found
+
+
+def refuse_another(stored: RunSpec, spec: RunSpec) -> None:
+    """Refuse to return or resume the run that a folder holds, unless it is this one."""
+    if not (found := differences(stored, spec)):
+        return
+    texts = [f"{name} is {there} there and {here} here" for name, (there, here) in found.items()]
+    advice = "choose another --output_dir"
+    if all(name.startswith("the code") and all(found[name]) for name in found):
+        calls = [f'dg.same_code("{old}", "{new}")' for old, new in found.values()]
+        advice += f" or, if the edit changes no result, add {' and '.join(calls)} to your code"
+    raise UserError(f"{spec.output_dir} holds a different run ({some(texts, 3)}); {advice}")
+
+
+def job_changes(spec: RunSpec, searching: bool) -> Hparams:
+    """Return what is no default or draw, so that a key of a later release renames no job.
+
+    A search with a key fixed is another search, even where a draw has that value.
+    """
+    seed = search_seed(spec.hparams_seed, spec.trial_seed)
+    usual = declared_values(spec.algorithm, spec.dataset, seed)
+    changes = {key: value for key, value in spec.hparams.items() if usual.get(key) != value}
+    if searching:
+        known = all_hparams() | {n: h for n, h in hparams_of(spec.algorithm).items() if h.algorithm}
+        fixed = sorted(spec.overrides.keys() & known.keys())
+        changes |= {key: spec.hparams[key] for key in fixed if known[key].search}
+    if "weights" in changes:
+        changes["weights"] = Path(changes["weights"]).name
+    return {key: value for key, value in changes.items() if spec.role(key) != Role.NONE}
+
+
+def job_name(spec: RunSpec, changes: Hparams) -> str:
+    """Name a job before its data is read: files count by their names, wherever they lie."""
+    flags = {name: getattr(spec, name) for name, flag in FLAGS.items() if flag.role in RUN}
+    return folder_name(spec, spec.algorithm, flags | _source_names(spec) | {"hparams": changes})
+
+
+def folder_name(spec: RunSpec, title: str, content: object) -> str:
+    digest = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:10]
+    held_out = "_".join(map(str, spec.test_envs or ())) or "none"
+    title = title.replace("(", "_").replace(")", "")
+    return f"{spec.dataset}-{title}-env{held_out}-trial{spec.trial_seed}-{digest}"
+
+
+def _source_names(spec: RunSpec) -> dict[str, Any]:
+    names = spec.source_flags()
+    if spec.manifest:
+        names["manifest"] = [Path(file).name for file in spec.manifest]
+    if spec.fixes:
+        names["fixes"] = Path(spec.fixes).name
+    return names
 
 
 @dataclass(frozen=True, order=True)
@@ -65,16 +130,16 @@ class Noise:
     def of(cls, hparams: Hparams) -> "Noise":
         if not asks_for_noise(hparams):
             return cls()
-        matrix, rate = hparams.get("noise_matrix"), hparams.get("noise_rate", 1)
-        rates = (
-            {k: float(v) for k, v in sorted(rate.items()) if v} if isinstance(rate, dict) else {}
-        )
+        matrix, rate, rates = hparams.get("noise_matrix"), hparams.get("noise_rate", 1), ""
+        if isinstance(rate, dict):
+            by_domain = {name: float(value) for name, value in sorted(rate.items()) if value}
+            rate, rates = max(by_domain.values()), json.dumps(by_domain, ensure_ascii=False)
         return cls(
-            "matrix" if matrix else hparams["noise_type"],
-            max(rates.values(), default=0) if isinstance(rate, dict) else float(rate),
-            hparams.get("noisy_val", False),
-            f"{seed_hash(matrix):08x}" if matrix else "",
-            rates=json.dumps(rates, ensure_ascii=False) if rates else "",
+            type="matrix" if matrix else hparams["noise_type"],
+            rate=float(rate),
+            noisy_val=hparams.get("noisy_val", False),
+            matrix=f"{seed_hash(matrix):08x}" if matrix else "",
+            rates=rates,
         )
 
     @property
@@ -91,13 +156,14 @@ class Noise:
 
 @dataclass(frozen=True)
 class Setting:
-    """Everything but the trial, the held-out domain, the seed and the random search's draw.
+    """A table's row: all of a run but its split, its seeds and what it merely puts out.
 
     Attributes:
         data: the data's fingerprint or, for DomainBed's runs, their ``data_dir``.
         method: the keys of the algorithm and of the callbacks, where they are not the defaults.
-        recipe: what all algorithms share, where it is not the paper's recipe.
-        revisions: the algorithm's and the judge's, where they are not the first.
+        recipe: what all algorithms share, where it is not the paper's protocol.
+        revisions: the unusual revisions of the method's parts, and code that tells it from another.
+        roles: of the keys in ``method``.
     """
 
     dataset: str
@@ -108,15 +174,15 @@ class Setting:
     recipe: Pairs
     noise: Noise
     revisions: Pairs = ()
+    roles: Mapping[str, Role] = field(default_factory=dict, compare=False)
 
     @property
     def variant(self) -> str:
         """The algorithm or, for an ablation of ProtoCollab, its terms as the paper lists them."""
         off = [name for name, value in self.method if name in ABLATED and value == 0]
-        kept = [term for name, term in ABLATED.items() if name not in off]
-        return (
-            "+".join(["main", *kept]) if off and self.algorithm == "ProtoCollab" else self.algorithm
-        )
+        if not off or self.algorithm != "ProtoCollab":
+            return self.algorithm
+        return "+".join(["main", *(term for name, term in ABLATED.items() if name not in off)])
 
     @property
     def tuning(self) -> Pairs:
@@ -124,111 +190,133 @@ class Setting:
         said = () if self.variant == self.algorithm else [(name, 0) for name in ABLATED]
         return tuple(pair for pair in self.method if pair not in said)
 
+    def keys_of(self, *roles: Role) -> Pairs:
+        """Return the part of ``method`` that has these roles."""
+        return tuple(pair for pair in self.method if self.roles.get(pair[0]) in roles)
+
     def without(self, pairs: Pairs) -> "Setting":
-        method, recipe = (
-            tuple(p for p in own if p not in pairs) for own in (self.method, self.recipe)
-        )
+        method = tuple(pair for pair in self.method if pair not in pairs)
+        recipe = tuple(pair for pair in self.recipe if pair not in pairs)
         return replace(self, method=method, recipe=recipe)
 
 
-def pairs_text(pairs: Pairs) -> str:
-    return ", ".join(
-        f"{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in pairs
-    )
-
-
-def setting_of(run: Record, domains: tuple[str, ...], steps: int) -> tuple[Setting, Pairs]:
-    """Return the setting of a summary, or of one of DomainBed's records.
-
-    Also return the searched keys that the run fixed at their defaults. Such a run belongs with
-    the plain default run, unless a search with those keys fixed was run as well.
-    """
-    args, hparams = run["args"], run.get("hparams", {})
-    ours = "fingerprint" in run
-    members = run.get("members", [])
-    algorithm = (members[0]["args"] if members else args)["algorithm"]
-    dataset = args["dataset"]
-    declared = declared_then(run, algorithm)
-    defaults = declared["defaults"]
-    given = run.get("overrides", args.get("hparams"))
-    given = given if isinstance(given, dict) else parse_overrides(given)
-    # Whether a searched key that the user left alone should be at its default.
-    at_defaults = ours and not args["hparams_seed"] and algorithm in ALGORITHMS
-    if not ours:
-        size = 28 if dataset in DATASETS and DATASETS[dataset].small else 224
-        hparams = hparams | {"backbone": domainbed_backbone(size, hparams)}
-
-    changed, pinned = {}, {}
-    for name, value in (given | hparams).items():
-        if name in _NOT_COMPARED or name in declared["ignored"]:
-            continue
-        if name not in defaults:  # one of DomainBed's that we do not declare
-            if value != _DOMAINBED_RECIPE.get(name, None if name in given else value):
-                changed[name] = value
-        elif name not in declared["searched"]:
-            if value != defaults[name]:
-                changed[name] = value
-        elif name in given or (at_defaults and value != defaults[name]):
-            changed[name] = value
-            if value == defaults[name] and (ours or name != "batch_size"):
-                pinned[name] = value
-    if run.get("weights_digest"):
-        changed["weights"] = run["weights_digest"]
+def setting_of(spec: RunSpec, domains: Sequence[str], members: Sequence[RunSpec] = ()) -> Setting:
+    """Return a run's or an ensemble's row. :func:`told_apart` completes those of a table."""
+    defaults, changed = spec.declared["defaults"], {}
+    for key, value in (spec.overrides | spec.hparams).items():
+        if key in defaults and key not in spec.declared["searched"]:
+            is_changed = value != defaults[key]
+        else:  # a search draws it, or DomainBed has its own default
+            is_changed = key in spec.overrides and (key in defaults or value is not None)
+        if is_changed and spec.role(key) in _ROW and key not in spec.declared["ignored"]:
+            changed[key] = value
+    if spec.weights_digest:
+        changed["weights"] = spec.weights_digest
+    roles = {key: spec.role(key) for key in changed}
     if members:
-        changed["members"] = _members_text(members)
-
-    def is_method(name: str) -> bool:
-        shared = name in SHARED or (name in defaults and name not in declared["own"])
-        return not shared and name not in (*_DOMAINBED_RECIPE, "swad_stop")
-
-    recipe = {name: value for name, value in changed.items() if not is_method(name)}
+        changed["members"], roles["members"] = _members_text(members), Role.AVERAGING
+    shared = {key: value for key, value in changed.items() if roles[key] == Role.SHARED}
     revisions = {
-        part: revision_text(numbers)
-        for part, numbers in revisions_of(run).items()
-        if numbers != [2 if part == "crop" else 1]
+        f"{part} revision": revision_text(numbers)
+        for part, numbers in spec.revisions.items()
+        if numbers != [_USUAL_REVISIONS.get(part, 1)]
     }
-    if "crop" in revisions:  # which all algorithms share
-        recipe["crop revision"] = revisions.pop("crop")
-    setting = Setting(
-        dataset,
-        domains,
-        run["fingerprint"] if ours else os.path.normpath(args.get("data_dir") or "."),
-        args["algorithm"],
-        as_pairs({name: value for name, value in changed.items() if is_method(name)}),
-        as_pairs(recipe | _schedule(args, steps, ours)),
-        replace(Noise.of(hparams), revision=revisions.pop("noise", "")),
-        as_pairs({f"{part} revision": text for part, text in revisions.items()}),
+    if "crop revision" in revisions:
+        shared["crop revision"] = revisions.pop("crop revision")
+    noise = replace(Noise.of(spec.hparams), revision=revisions.pop("noise revision", ""))
+    return Setting(
+        dataset=spec.dataset,
+        domains=tuple(domains),
+        data=spec.fingerprint,
+        algorithm=spec.algorithm,
+        method=as_pairs({key: value for key, value in changed.items() if key not in shared}),
+        recipe=as_pairs(shared | _unusual_flags(spec)),
+        noise=noise,
+        revisions=as_pairs(revisions),
+        roles=roles,
     )
-    return setting, as_pairs(pinned)
 
 
-def _schedule(args: Record, steps: int, ours: bool) -> dict[str, Any]:
-    info = DATASETS.get(args["dataset"])
-    usual = _ARG_DEFAULTS | {
+def pinned_keys(spec: RunSpec) -> Pairs:
+    """Return the searched keys that a run fixed at their defaults.
+
+    It belongs with the plain default run, unless a search with those keys fixed was run as well.
+    """
+    defaults, values = spec.declared["defaults"], spec.overrides | spec.hparams
+    keys = spec.overrides.keys() & spec.declared["searched"]
+    if spec.harness != "dgproto":
+        keys -= {"batch_size"}  # whose default is another there
+    return as_pairs({key: values[key] for key in keys if values[key] == defaults[key]})
+
+
+def _unusual_flags(spec: RunSpec) -> dict[str, Any]:
+    info, ours = DATASETS.get(spec.dataset), spec.harness == "dgproto"
+    usual = {n: f.default for n, f in FLAGS.items() if f.role in (Role.DATA, Role.SHARED)} | {
+        "dataset": spec.dataset,
         "harness": "dgproto",
         "steps": info and info.steps,
-        "checkpoint_freq": info.checkpoint_freq if ours and info else None,
+        "checkpoint_freq": info.checkpoint_freq if info and ours else 0,
     }
-    found = args | {"harness": "dgproto" if ours else "DomainBed", "steps": steps}
-    found["fixes"] = args.get("fixes") and Path(args["fixes"]).name
-    return {name: found[name] for name in usual if found.get(name, usual[name]) != usual[name]}
+    found = {name: getattr(spec, name) for name in usual if getattr(spec, name) != usual[name]}
+    return found | {n: value for n, value in _source_names(spec).items() if n in _NAMED_SOURCES}
 
 
-def _members_text(members: list[Record]) -> int | str:
+def _members_text(members: Sequence[RunSpec]) -> int | str:
     """Count an ensemble's members; mark a mixed ensemble so that it pools only with its like."""
-    kinds = [m["hparams"] | {k: m["args"][k] for k in ("algorithm", "steps")} for m in members]
-    # A key that an older release's run lacks was at its default.
-    if all(kind.get(name, value) == value for kind in kinds for name, value in kinds[0].items()):
+    if not any(differences(members[0], member, _ROW) for member in members):
         return len(members)
-    asked = [
-        [str(m["args"][k]) for k in ("algorithm", "steps", "hparams", "hparams_seed")]
-        for m in members
-    ]
-    return f"{len(members)} mixed {seed_hash(sorted(asked)):08x}"
+    keys = ("algorithm", "steps", "hparams", "hparams_seed")
+    asked = sorted([str(member.args[key]) for key in keys] for member in members)
+    return f"{len(members)} mixed {seed_hash(asked):08x}"
+
+
+def told_apart(runs: Sequence[tuple[Setting, RunSpec]]) -> list[Setting]:
+    """Add to each setting the code and the defaults in which it differs from a namesake's."""
+    code, defaults = defaultdict(set), defaultdict(set)
+    for setting, spec in runs:
+        for name, digest in _code_by_name(spec).items():
+            code[name].add(digest)
+        for key, value in _own_defaults(setting, spec):
+            defaults[setting, key].add(value)
+    settings = []
+    for setting, spec in runs:
+        moved = [p for p in _own_defaults(setting, spec) if len(defaults[setting, p[0]]) > 1]
+        # A callback that is always on has neither a key nor a revision to show for it.
+        edited = {
+            part: digest
+            for (part, name), digest in _code_by_name(spec).items()
+            if len(code[part, name]) > 1 or part not in spec.revisions
+        }
+        noise = setting.noise
+        if "noise" in edited:
+            noise = replace(noise, revision=f"{noise.revision or 1}, code {edited.pop('noise')}")
+        method = (*setting.method, *((f"default {key}", value) for key, value in moved))
+        revisions = (*setting.revisions, *((f"{p} code", d) for p, d in sorted(edited.items())))
+        settings.append(replace(setting, method=method, noise=noise, revisions=revisions))
+    return settings
+
+
+def _code_by_name(spec: RunSpec) -> dict[tuple[str, str], str]:
+    names = {"algorithm": f"{spec.harness} {spec.algorithm}", "noise": Noise.of(spec.hparams).type}
+    return {
+        (part, names.get(part, part)): original(spec.code.get(part, "unknown"))
+        for part in spec.revisions | spec.code
+    }
+
+
+def _own_defaults(setting: Setting, spec: RunSpec) -> Pairs:
+    keys = {*spec.declared["own"], *spec.declared["searched"]} - dict(setting.method).keys()
+    return as_pairs({key: spec.declared["defaults"][key] for key in keys})
 
 
 def as_pairs(values: Mapping[str, Any]) -> Pairs:
     return tuple(
         (name, json.dumps(value, sort_keys=True) if isinstance(value, list | dict) else value)
         for name, value in sorted(values.items())
+    )
+
+
+def pairs_text(pairs: Pairs) -> str:
+    return ", ".join(
+        f"{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in pairs
     )

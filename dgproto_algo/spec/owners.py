@@ -1,14 +1,14 @@
 """Gather the hyper-parameters that algorithms and callbacks declare in their ``defaults``."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypedDict
 
 from dgproto_algo.errors import UserError
 from dgproto_algo.hparams.spec import FLAG, NUMBER, TEXT, Hparam, Rule, Scope
 from dgproto_algo.spec import registry
-from dgproto_algo.spec.shared import SHARED
+from dgproto_algo.spec.shared import SHARED, variant_of
 
 # The short form maps names to default values. The long one adds validity, search range and help.
 Defaults = Mapping[str, Any] | Sequence[Hparam]
@@ -16,6 +16,23 @@ Declarations = dict[str, Hparam]
 
 _JSON = Rule("a JSON value", lambda value: json.loads(json.dumps(value)))
 _RULES = {bool: FLAG, int: NUMBER, float: NUMBER, str: TEXT}
+
+
+class Declared(TypedDict):
+    """The hyper-parameters as they were declared when a run was made.
+
+    Attributes:
+        searched: those that the random search draws.
+        own: the algorithm's and the callbacks', as opposed to the shared ones.
+        roles: of all but the algorithm's own keys and the plain shared ones.
+        ignored: other algorithms', which a sweep of DomainBed's hands to all.
+    """
+
+    defaults: dict[str, Any]
+    searched: list[str]
+    own: list[str]
+    roles: dict[str, str]
+    ignored: list[str]
 
 
 def declared_by(owner: type, known: Declarations) -> Declarations:
@@ -44,7 +61,12 @@ def _short(name: str, default: Any, known: Declarations) -> Hparam:
 def callback_hparams(callback: Any) -> Declarations:
     switch = {callback.switch: Hparam(callback.switch, False, FLAG, "")} if callback.switch else {}
     found = switch | declared_by(callback, {})
-    return {n: replace(h, scope=Scope.RUNNER, algorithm=None) for n, h in found.items()}
+    return {
+        name: replace(
+            hparam, scope=Scope.RUNNER, algorithm=None, role=hparam.role or callback.role()
+        )
+        for name, hparam in found.items()
+    }
 
 
 def common_hparams() -> Declarations:
@@ -62,7 +84,7 @@ def hparams_of(algorithm: str | type) -> Declarations:
     """Return all keys of a class or a name. An unregistered name has the common ones."""
     common = common_hparams()
     if isinstance(algorithm, str) and registry.has_algorithm(algorithm):
-        algorithm = registry.find_algorithm(algorithm)
+        algorithm = registry.algorithm_class(algorithm)
     return common if isinstance(algorithm, str) else common | declared_by(algorithm, common)
 
 
@@ -72,3 +94,17 @@ def all_hparams() -> Declarations:
     for algorithm in registry.algorithm_classes():
         found |= {n: h for n, h in declared_by(algorithm, common).items() if n not in found}
     return found
+
+
+def declared_now(algorithm: str, dataset: str, ignored: Collection[str] = ()) -> Declared:
+    """An algorithm's own default for a shared key counts as a change, unless it is searched."""
+    keys = hparams_of(algorithm)
+    keys |= {name: hparam for name, hparam in common_hparams().items() if not hparam.search}
+    variants = {name: variant_of(hparam, algorithm, dataset) for name, hparam in keys.items()}
+    return {
+        "defaults": {name: variant.default for name, variant in variants.items()},
+        "searched": [name for name, variant in variants.items() if variant.search],
+        "own": [name for name in keys if name not in SHARED],
+        "roles": {name: hparam.role.value for name, hparam in keys.items() if hparam.role},
+        "ignored": sorted(ignored),
+    }

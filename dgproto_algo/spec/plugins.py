@@ -1,18 +1,29 @@
-"""Import users' plugins: files, modules, and installed packages' entry points."""
+"""Import users' plugins: files, modules, and installed packages' entry points.
 
+The files of each folder are imported into a package of that folder's own. So two plugins' helpers
+may share a name, and all of them can be forgotten and read again after an edit.
+"""
+
+import builtins
 import contextlib
 import functools
 import hashlib
-import inspect
+import os
+import re
 import sys
-from collections.abc import Iterable, Iterator
-from importlib import import_module, util
+import sysconfig
+from collections.abc import Iterable, Iterator, Sequence
+from importlib import invalidate_caches, util
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
+from types import CodeType, ModuleType
 from typing import Any
 
 from dgproto_algo.errors import UserError
+from dgproto_algo.spec import catalog
 
 ENTRY_POINTS = "dgproto.plugins"
+_PREFIX = "dgproto_plugins_"
 
 
 def locate(plugin: str, beside: Path = Path()) -> str:
@@ -27,14 +38,16 @@ def locate(plugin: str, beside: Path = Path()) -> str:
 
 
 def load_plugins(plugins: Iterable[str]) -> None:
-    """Import each file or module, once, so that it registers what it has."""
-    for plugin in map(locate, map(str, plugins)):
+    """Import each file or module, so that it registers what it has.
+
+    A plugin is imported once, and again whenever it or a file that it imports has been edited.
+    """
+    edited = [plugin for folder in _folders.values() for plugin in folder.forget_if_edited()]
+    for plugin in [*edited, *map(locate, map(str, plugins))]:
         with _importing(plugin):
-            if plugin.endswith(".py"):
-                _import_file(Path(plugin).resolve())
-            else:
-                _search(Path.cwd())
-                import_module(plugin)
+            file = Path(plugin).resolve()
+            place = file.parent if file.name == "__init__.py" else file
+            _folder(place.parent if plugin.endswith(".py") else Path.cwd()).load(plugin, place)
 
 
 @functools.cache
@@ -46,27 +59,148 @@ def load_installed() -> None:
             entry.load()
 
 
-def _search(folder: Path) -> None:
-    """Let a plugin import the files beside it, without any of them hiding a library."""
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
+def is_built_in(module: str) -> bool:
+    return module.partition(".")[0] in ("dgproto_algo", "noise_protocols")
 
 
-def _import_file(file: Path) -> None:
-    place = file.parent if file.name == "__init__.py" else file
-    name = place.stem.replace(".", "_")
-    _search(place.parent)
-    found = util.find_spec(name)
-    if not (found and found.origin and Path(found.origin).resolve() == file):
-        name += f"_{hashlib.sha256(bytes(file)).hexdigest()[:8]}"  # another module has that name
-    if name not in sys.modules:
-        spec: Any = util.spec_from_file_location(name, file)
+def is_library(module: str) -> bool:
+    """Say whether a module is Python's own or an installed package's."""
+    top = module.partition(".")[0]
+    if top in ("", "__main__") or top.startswith(_PREFIX):
+        return False
+    spec = (
+        getattr(sys.modules[top], "__spec__", None) if top in sys.modules else util.find_spec(top)
+    )
+    if spec is None:
+        return False
+    if spec.origin in ("built-in", "frozen"):
+        return True
+    place = Path(spec.origin or next(iter(spec.submodule_search_locations or ()), ""))
+    installed = not {"site-packages", "dist-packages"}.isdisjoint(place.parts)
+    return installed or place.is_relative_to(sysconfig.get_path("stdlib"))
+
+
+def public_name(module: str) -> str:
+    """Return a module's name without that of its folder's package."""
+    return re.sub(rf"^{_PREFIX}\w+\.", "", module)
+
+
+@contextlib.contextmanager
+def needing(plugins: Iterable[str]) -> Iterator[None]:
+    """Where a run's name is unknown, ask for its plugins. A file never decides what is imported."""
+    try:
+        yield
+    except UserError as error:
+        if not plugins:
+            raise
+        raise UserError(
+            f"{str(error).partition(';')[0]}; the run was made with {', '.join(plugins)}, "
+            "so pass that code with --plugin"
+        ) from error
+
+
+class _Folder:
+    """The plugins of one folder, and the finder of the modules in its package."""
+
+    def __init__(self, path: Path, package: str) -> None:
+        self.path, self.package = path, package
+        self.plugins: dict[str, None] = {}
+        self.sources: dict[str, bytes] = {}  # of each file that was imported, as it was then
+        self.shared: dict[str, bool] = {}  # the program's own modules, and whether each is unedited
+        sys.modules[package] = util.module_from_spec(ModuleSpec(package, None, is_package=True))
+        sys.modules[package].__path__ = [str(path)]
+        sys.meta_path.insert(0, self)
+
+    def load(self, plugin: str, place: Path) -> None:
+        if not plugin.endswith(".py"):
+            self.import_(plugin)
+        elif not self._is_shared(place.stem):
+            name = f"{self.package}.{place.stem.replace('.', '%2E')}"
+            if name not in sys.modules:
+                self._execute(name, str(Path(plugin).resolve()))
+        self.plugins[plugin] = None
+
+    def _execute(self, name: str, file: str) -> None:
+        spec: Any = util.spec_from_file_location(name, file, loader=_Loader(name, file, self))
         sys.modules[name] = module = util.module_from_spec(spec)
         try:
             spec.loader.exec_module(module)
         except BaseException:
             del sys.modules[name]
             raise
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> Any:
+        spec = PathFinder.find_spec(name, path) if name.startswith(f"{self.package}.") else None
+        if spec and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _Loader(name, spec.loader.path, self)
+        return spec
+
+    def import_(
+        self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+    ) -> ModuleType:
+        """The ``__import__`` of these files: it finds those beside them, but hides no library."""
+        top = name.partition(".")[0]
+        if level or not self._holds(top) or self._is_shared(top):
+            return builtins.__import__(name, globals, locals, fromlist, level)
+        module = builtins.__import__(f"{self.package}.{name}", globals, locals, fromlist)
+        return module if fromlist else sys.modules[f"{self.package}.{top}"]
+
+    def _holds(self, top: str) -> bool:
+        spec = PathFinder.find_spec(top, [str(self.path)])
+        if spec is None or is_built_in(top) or is_library(top):
+            return False
+        # A plain folder is a package only if nothing else has its name.
+        other = None if spec.origin else sys.modules.get(top) or util.find_spec(top)
+        return other is None
+
+    def _is_shared(self, top: str) -> bool:
+        """Leave a file that the program itself has imported, and may have set up, until an edit."""
+        file = getattr(sys.modules.get(top), "__file__", None)
+        beside = (self.path / f"{top}.py", self.path / top / "__init__.py")
+        if not file or Path(file).resolve() not in beside or not self.shared.setdefault(top, True):
+            return False
+        self.sources.setdefault(file, Path(file).read_bytes())
+        return True
+
+    def forget_if_edited(self) -> list[str]:
+        """Forget the modules and what they registered, and return the plugins to load again."""
+        files = {Path(file): source for file, source in self.sources.items()}
+        if all(not file.exists() or file.read_bytes() == source for file, source in files.items()):
+            return []
+        modules = [name for name in sys.modules if name.startswith(f"{self.package}.")]
+        catalog.forget_modules([*modules, *self.shared])
+        for name in modules:
+            del sys.modules[name]
+            vars(sys.modules[self.package]).pop(public_name(name), None)
+        invalidate_caches()
+        plugins, self.plugins, self.sources = self.plugins, {}, {}
+        self.shared = dict.fromkeys(self.shared, False)
+        return [plugin for plugin in plugins if not os.path.isabs(plugin) or Path(plugin).exists()]  # noqa: PTH117
+
+
+class _Loader(SourceFileLoader):
+    def __init__(self, name: str, file: str, folder: _Folder) -> None:
+        super().__init__(name, file)
+        self.folder = folder
+
+    def get_code(self, fullname: str) -> CodeType:
+        """Bypass the cached bytecode, which misses an edit of the same size within a second."""
+        source = self.folder.sources[self.path] = self.get_data(self.path)
+        return compile(source, self.path, "exec", dont_inherit=True)
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__builtins__"] = vars(builtins) | {"__import__": self.folder.import_}
+        super().exec_module(module)
+
+
+_folders: dict[str, _Folder] = {}
+
+
+def _folder(path: Path) -> _Folder:
+    package = _PREFIX + hashlib.sha256(bytes(path)).hexdigest()[:8]
+    if package not in _folders:
+        _folders[package] = _Folder(path, package)
+    return _folders[package]
 
 
 @contextlib.contextmanager
@@ -79,28 +213,5 @@ def _importing(plugin: str) -> Iterator[None]:
         frames = traceback.extract_tb(error.__traceback__)
         line = next((f"line {f.lineno}: " for f in frames if f.name == "<module>"), "")
         kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
-        raise UserError(f"the plugin {plugin} failed to load: {line}{kind}{error}") from error
-
-
-def is_built_in(module: str) -> bool:
-    return module.partition(".")[0] in ("dgproto_algo", "noise_protocols")
-
-
-def code_digests(parts: Iterable[Any]) -> dict[str, str]:
-    """Return a digest of the code of each module, other than ours, that these come from.
-
-    Of a script or a notebook, only the functions of the parts themselves count.
-    """
-    sources: dict[str, dict[str, None]] = {}
-    for part in parts:
-        module = getattr(part, "func", part).__module__
-        if not is_built_in(module):
-            functions = list(filter(inspect.isfunction, [part, *vars(part).values()]))
-            texts = sources.setdefault(module, {})
-            for piece in functions if module == "__main__" else [sys.modules.get(module)]:
-                with contextlib.suppress(OSError, TypeError):  # not all code has a source
-                    texts[inspect.getsource(piece)] = None  # type: ignore[arg-type]
-    return {
-        module: hashlib.sha256(ascii(list(texts)).encode()).hexdigest()[:8]
-        for module, texts in sources.items()
-    }
+        cause = re.sub(rf"{_PREFIX}\w+\.", "", str(error))
+        raise UserError(f"the plugin {plugin} failed to load: {line}{kind}{cause}") from error

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable
 from importlib import import_module
-from types import ModuleType
 from typing import Any, TypeVar
 
 from dgproto_algo.errors import UserError, unknown
@@ -16,7 +15,7 @@ Class = TypeVar("Class", bound=type)
 _RESERVED = {
     "algorithm": "Algorithm EoA DiWA",
     "callback": "iid last oracle leave_one_out selected labels logits verdict resume algorithm "
-    "noise judge step rows seconds stepping_seconds terms model optimizer random pending "
+    "noise judge crop step rows seconds stepping_seconds terms model optimizer random pending "
     "revisions caveats plugins unsaved",
 }
 _classes: dict[tuple[str, str], Any] = {}
@@ -97,14 +96,14 @@ def check_algorithm(name: str) -> None:
         raise unknown("algorithm", name, ALGORITHMS)
 
 
-def find_algorithm(name: str) -> Any:
+def algorithm_class(name: str) -> Any:
     check_algorithm(name)
     return _find("algorithm", name, ALGORITHMS)
 
 
 def algorithm_classes() -> list[Any]:
     load_installed()
-    return list(map(find_algorithm, list(ALGORITHMS)))
+    return list(map(algorithm_class, list(ALGORITHMS)))
 
 
 def callback_classes() -> list[Any]:
@@ -119,8 +118,3 @@ def dataset_info(name: str) -> DatasetInfo:
     if name not in DATASETS:
         raise unknown("dataset", name, DATASETS)
     return DATASETS[name]
-
-
-def fallback() -> ModuleType:
-    """Return the plugin that answers for unregistered algorithms, with a DomainBed checkout's."""
-    return import_module("dgproto_algo.domainbed.borrowed")

@@ -5,11 +5,13 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from dgproto_algo.errors import UserError, nearest, unknown, warn
-from dgproto_algo.hparams.spec import Hparam, Hparams, seed_hash
+from dgproto_algo.hparams.spec import Hparam, Hparams, plain, seed_hash
 from dgproto_algo.spec import registry
 from dgproto_algo.spec.owners import all_hparams, hparams_of
-from dgproto_algo.spec.shared import PAPER_BACKBONE
+from dgproto_algo.spec.shared import PAPER_BACKBONE, variant_of
 
 _SHORTHANDS = {"resnet18": "resnet18.tv_in1k", "resnet50_augmix": "resnet50.ram_in1k"}
 _DOMAINBED_LOOKALIKES = (
@@ -22,22 +24,21 @@ _DOMAINBED_LOOKALIKES = (
 GIVEN_TWICE = "is given twice, and the first would be dropped; put all keys in one JSON object"
 
 
-def declared_for(algorithm: str) -> list[Hparam]:
-    return list(hparams_of(algorithm).values())
+def value_of(hparam: Hparam, algorithm: str, dataset: str, seed: int | None = None) -> Any:
+    """Return the default, or a draw from a stream of its own, which no other key affects."""
+    variant = variant_of(hparam, algorithm, dataset)
+    if seed is None or variant.search is None:
+        return variant.default
+    return variant.search.draw(np.random.RandomState(seed_hash(int(seed), hparam.name)))
 
 
 def declared_values(algorithm: str, dataset: str, seed: int | None = None) -> Hparams:
     """Return the defaults, or the draw for ``seed``, without asking whether the names are ours."""
-    return {
-        hparam.name: hparam.variant(algorithm, dataset).default
-        if seed is None
-        else hparam.draw(algorithm, dataset, seed)
-        for hparam in declared_for(algorithm)
-    }
+    return {n: value_of(h, algorithm, dataset, seed) for n, h in hparams_of(algorithm).items()}
 
 
 def default_hparams(algorithm: str, dataset: str) -> Hparams:
-    """Return the paper's recipe for ``algorithm`` on ``dataset``."""
+    """Return the paper's values for ``algorithm`` on ``dataset``."""
     return _known_values(algorithm, dataset, None)
 
 
@@ -69,8 +70,9 @@ def strict_json(text: str, source: str) -> Any:
     return json.loads(text, object_pairs_hook=unique_keys)
 
 
-def parse_overrides(text: str | None) -> Hparams:
-    """Parse the value of ``--hparams``."""
+def parse_overrides(given: str | Mapping[str, Any] | None) -> Hparams:
+    """Return the value of ``--hparams``, be it text or a mapping, as plain JSON values."""
+    text = given if isinstance(given, str | None) else json.dumps(given, default=_as_json)
     example = """write it as '{"lr": 1e-4, "noise_type": "symm_exc", "noise_rate": 0.4}'"""
     try:
         overrides = strict_json(text or "{}", "--hparams")
@@ -81,6 +83,12 @@ def parse_overrides(text: str | None) -> Hparams:
     if not isinstance(overrides, dict):
         raise UserError(f"--hparams must be a JSON object; {example}")
     return overrides
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    return plain(value) if hasattr(value, "tolist") else str(value)
 
 
 def check_overrides(
@@ -141,7 +149,7 @@ def apply_overrides(
         raise UserError("weights_part needs weights")
     if hparams["weights"] and not hparams["pretrained"]:
         raise UserError("weights names a file but pretrained is false; drop one of the two")
-    owners = [registry.find_algorithm(algorithm)] if registry.has_algorithm(algorithm) else []
+    owners = [registry.algorithm_class(algorithm)] if registry.has_algorithm(algorithm) else []
     for owner in owners + registry.callback_classes():
         hparams = owner.checked_hparams(hparams)
     return hparams
@@ -174,7 +182,7 @@ def complete(
         name: own[name].rule.check(name, value) if name in own else value
         for name, value in hparams.items()
     }
-    defaults = {name: hparam.variant(title, dataset).default for name, hparam in own.items()}
+    defaults = {name: value_of(hparam, title, dataset) for name, hparam in own.items()}
     for name in sorted(map(str, given.keys() - own.keys() - {*_DOMAINBED_LOOKALIKES})):
         if (match := nearest(name, defaults, cutoff=0.8)) and name not in all_hparams():
             warn(f"{name!r} is no hyper-parameter of {title}; did you mean {match!r}?")

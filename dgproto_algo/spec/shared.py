@@ -14,6 +14,7 @@ from dgproto_algo.hparams.spec import (
     POSITIVE,
     TEXT,
     Hparam,
+    Role,
     Rule,
     Scope,
     Variant,
@@ -24,7 +25,7 @@ from dgproto_algo.hparams.spec import (
     power_of_ten,
     power_of_two,
 )
-from dgproto_algo.spec.catalog import SMALL_IMAGES
+from dgproto_algo.spec.catalog import DATASETS, SMALL_IMAGES
 from dgproto_algo.spec.plugins import load_installed
 
 PAPER_BACKBONE = "resnet50.tv_in1k"
@@ -61,8 +62,8 @@ _NOISE_TYPE = Rule(
 )
 
 
-def _scoped(scope: Scope, *hparams: Hparam) -> list[Hparam]:
-    return [replace(hparam, scope=scope) for hparam in hparams]
+def _scoped(scope: Scope, *hparams: Hparam, **more: Any) -> list[Hparam]:
+    return [replace(hparam, scope=scope, **more) for hparam in hparams]
 
 
 # fmt: off
@@ -79,8 +80,9 @@ _TRAINING = _scoped(
             Variant(("DomainNet",), 8, power_of_two(3, 5)))),
     Hparam("data_augmentation", True, FLAG, "Augment the training images of image folders."),
     Hparam("class_balanced", False, FLAG, "Sample each domain's classes equally often."),
-    Hparam("resnet18", False, FLAG, "Short for the backbone `resnet18.tv_in1k`."),
-    Hparam("resnet50_augmix", False, FLAG, "Short for the backbone `resnet50.ram_in1k`."),
+    Hparam("resnet18", False, FLAG, "Short for the backbone `resnet18.tv_in1k`.", role=Role.NONE),
+    Hparam("resnet50_augmix", False, FLAG, "Short for the backbone `resnet50.ram_in1k`.",
+           role=Role.NONE),
     Hparam("resnet_dropout", 0.0, BELOW_ONE,
            "Dropout on the pooled features. As in DomainBed, the small CNNs have none.",
            choice(0.0, 0.1, 0.5)),
@@ -151,6 +153,7 @@ _NOISE = _scoped(
            "Your own protocol: row i gives the chance of each label for a redrawn image of class "
            "i. It implies the type `matrix` and, unless you give one, a rate of 1."),
     Hparam("noisy_val", False, FLAG, "Corrupt the validation labels too."),
+    role=Role.DATA,
 )
 
 # fmt: on
@@ -172,5 +175,14 @@ def is_scheduled(hparams: Mapping[str, Any]) -> bool:
     return any(hparams.get(key, SHARED[key].default) != SHARED[key].default for key in keys)
 
 
+def variant_of(hparam: Hparam, algorithm: str, dataset: str) -> Variant:
+    """Return the first variant that applies, or else the general default and search range."""
+    small = dataset in DATASETS and DATASETS[dataset].small
+    for variant in hparam.variants:
+        if {dataset, algorithm} & {*variant.names} or (small and variant.names == SMALL_IMAGES):
+            return variant
+    return Variant((), hparam.default, hparam.search)
+
+
 def shared_defaults(dataset: str) -> dict[str, Any]:
-    return {name: hparam.variant("", dataset).default for name, hparam in SHARED.items()}
+    return {name: variant_of(hparam, "", dataset).default for name, hparam in SHARED.items()}

@@ -142,9 +142,6 @@ class RunFolder:
         ):
             write_csv(file, columns, rows)
 
-    def mark_done(self) -> None:
-        self.write_text(self.done, "done")
-
 
 def _line(record: Record) -> str:
     return json.dumps(record, sort_keys=True) + "\n"

@@ -1,88 +1,218 @@
-"""The revisions and the caveats of a run, whichever release wrote it.
+"""Bring what an earlier release or DomainBed's loop stored into today's form.
 
-A revision is an integer on an algorithm, a noise type or a callback, raised whenever a
-change moves its results. A run lists those that it used: more than one if it resumed across such
-a change.
+Nothing else knows the older forms. All have format 1, to which each release has only added keys:
+
+- ``5f3091a`` stored no declarations, overrides, revisions or caveats.
+- ``743e865`` stored no roles and no ``code``, had the first crop, and knew a plugin by its text.
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+import dataclasses
+import functools
+import hashlib
+import inspect
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from importlib import resources
+from pathlib import Path
 from typing import Any
 
 from dgproto_algo import caveats
 from dgproto_algo.caveats import Caveat
-from dgproto_algo.errors import UserError
-from dgproto_algo.spec.catalog import DATASETS
-from dgproto_algo.spec.resolve import asks_for_noise
+from dgproto_algo.spec import registry
+from dgproto_algo.spec.catalog import ALGORITHMS, CALLBACKS, DATASETS
+from dgproto_algo.spec.plugins import is_built_in
+from dgproto_algo.spec.resolve import asks_for_noise, domainbed_backbone, parse_overrides
+from dgproto_algo.spec.run import Revisions, RunSpec
 from dgproto_algo.store.folder import Record
 
-Revisions = dict[str, list[int]]
+_ROLES = {
+    "data": "noise_type noise_rate noise_matrix noisy_val",
+    "callback": "clean_labels clean_rounds clean_action",
+    "averaging": "eoa eoa_start n_converge n_tolerance tolerance_ratio swad_loss",
+    "shared": "swad_stop",
+    "output": "swad",
+    "none": "resnet18 resnet50_augmix",
+}
+_BACKBONE_LOSSES = ("lambda_align", "miro_lambda", "mmd_gamma", "sag_w_adv")
+_DOMAINBED_BACKBONES = {"vit": False, "dinov2": False, "vit_attn_tune": False}
+_IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+_SHARED_FEATURES = Caveat(
+    "an earlier release may have given the run another trial's cached features; retrain it"
+)
 
-_RELEASED_BACKBONE_LOSSES = ("lambda_align", "miro_lambda", "mmd_gamma", "sag_w_adv")
+
+def current(document: Record) -> Record:
+    """Return a ``run.json``, a summary or a line of a runs file with all of today's keys."""
+    found: Record = {"hparams": {}, "weights_digest": None, "plugins": {}} | document
+    args, members = found["args"], found.get("members")
+    algorithm = (members[0]["args"] if members else args)["algorithm"]
+    declared = found.get("declared") or _first_declarations(algorithm, args["dataset"])
+    roles = {key: role for role, keys in _ROLES.items() for key in keys.split()}
+    found["declared"] = {"roles": roles} | declared
+    if "overrides" not in found:
+        found["overrides"] = _overrides(found, algorithm)
+    if "code" not in found:
+        found["revisions"] = _first_revisions(found) | found.get("revisions", {})
+        found["code"] = _code(algorithm, found["hparams"], found["revisions"], found["plugins"])
+    if "selections" in found and "caveats" not in found:
+        found["caveats"] = caveats.as_records(_caveats(found))
+    if "input" in found:
+        found["input"] = {"as_seen": args["dataset"] == "Folders"} | found["input"]
+    if members:  # each once had only its flags and hyper-parameters
+        found["members"] = [
+            current({"declared": declared, "weights_digest": m["hparams"].get("weights")} | m)
+            for m in members
+        ]
+    return found
 
 
-def revisions_of(record: Mapping[str, Any]) -> Revisions:
-    """Return the revisions of a summary or a ``run.json``. One without any is at revision 1."""
-    hparams = record.get("hparams", {})
-    used = {"algorithm": True, "noise": asks_for_noise(hparams)}
-    used["judge"] = hparams.get("clean_labels", False)
-    used["crop"] = "fingerprint" in record and _augments(record)
-    recorded = record.get("revisions", {})
-    return {part: [1] for part in used if used[part]} | {
-        part: sorted(map(int, numbers)) for part, numbers in recorded.items()
+def of_domainbed(record: Record, steps: int) -> Record:
+    """Return the settings in a record of DomainBed's loop. Our plugin adds ``args.dgproto``."""
+    args, hparams = record["args"], record.get("hparams", {})
+    side = 28 if args["dataset"] in DATASETS and DATASETS[args["dataset"]].small else 224
+    document = args.get("dgproto", {}) | {
+        "args": args | {"steps": steps, "checkpoint_freq": args.get("checkpoint_freq") or 0},
+        "hparams": hparams | {"backbone": domainbed_backbone(side, hparams)},
+        "fingerprint": os.path.normpath(args.get("data_dir") or "."),
+        "harness": "DomainBed",
+    }
+    found = current(document)
+    defaults = found["declared"]["defaults"] | _DOMAINBED_BACKBONES
+    return found | {"declared": found["declared"] | {"defaults": defaults}}
+
+
+def of_model_file(saved: Record) -> Record:
+    """Return the header of a ``model.pkl`` with today's keys. ``input`` may lack a mean."""
+    args, shape, hparams = saved["args"], saved["model_input_shape"], saved["model_hparams"]
+    given: Record = {"as_seen": args["dataset"] == "Folders"}
+    if _is_generated(args["dataset"]):
+        given |= {"mean": [0.0], "std": [1.0]}
+    elif "format" not in saved:  # DomainBed's loop normalises for ImageNet, whatever the backbone
+        given |= _IMAGENET
+    sizes: Record = {"plugins": {}, "training_images": 0, "steps": args.get("steps") or 0}
+    return (sizes | saved | args.get("dgproto", {})) | {
+        "model_hparams": hparams | {"backbone": domainbed_backbone(shape[-1], hparams)},
+        "classes": saved.get("classes") or _class_names(args, saved["model_num_classes"]),
+        "input": given | (saved.get("input") or {}),
     }
 
 
-def _augments(record: Mapping[str, Any]) -> bool:
-    dataset = record["args"]["dataset"]
-    generated = dataset in DATASETS and DATASETS[dataset].generated
-    small = record.get("declared", {}).get("defaults", {}).get("image_size") == 28
-    return record["hparams"].get("data_augmentation") and not (generated or small)
+def resume_state(state: Record, spec: RunSpec) -> Record:
+    """Return a stopped run's state with today's keys."""
+    first = {part: [1] for part in spec.revisions if part != "crop"}
+    earlier = caveats.as_records(_cache_caveats(spec.args, spec.hparams))
+    added = {"revisions": first, "caveats": earlier, "unsaved": []}
+    return added | {"pending": {"served": [], "row": {}}} | state
 
 
-def merged_revisions(several: Iterable[Revisions]) -> Revisions:
-    merged: Revisions = {}
-    for revisions in several:
-        for part, numbers in revisions.items():
-            merged[part] = sorted({*merged.get(part, ()), *numbers})
-    return merged
+def as_begun(spec: RunSpec, algorithm: type, begun: Sequence[RunSpec]) -> RunSpec:
+    """Carry on as an earlier release began this run, or else the other jobs of its sweep.
+
+    That means its crop and, for plugins whose text is as it was, its digests.
+    """
+    crops = [other.revisions["crop"] for other in begun if "crop" in other.revisions]
+    if crops and "crop" in spec.revisions:
+        spec = dataclasses.replace(spec, revisions=spec.revisions | {"crop": crops[0]})
+    if begun and spec.code:
+        digests = _text_digests(spec, algorithm)
+        for other in begun:
+            if other.algorithm == spec.algorithm and sorted(other.plugins.values()) == digests:
+                code = _code(spec.algorithm, spec.hparams, spec.revisions, other.plugins)
+                return dataclasses.replace(spec, plugins=other.plugins, code=code)
+    return spec
 
 
-def revision_text(numbers: list[int]) -> str:
-    return "+".join(map(str, numbers)) + " mixed" * (len(numbers) > 1)
+def _text_digests(spec: RunSpec, algorithm: type) -> list[str]:
+    """Digest each plugin as ``743e865`` did: its whole file, or a notebook's own functions."""
+    named = spec.parts(algorithm)
+    noise, load = named.pop("noise"), registry.dataset_info(spec.dataset).load
+    classes = [base for cls in named.values() for base in cls.__mro__ if hasattr(base, "revision")]
+    sources: dict[str, dict[str, None]] = {}
+    for part in filter(None, [*classes, noise, load]):
+        if not is_built_in(module := getattr(part, "func", part).__module__):
+            pieces: list[Any] = [sys.modules.get(module)]
+            if module == "__main__":
+                pieces = list(filter(inspect.isfunction, [part, *vars(part).values()]))
+            texts = sources.setdefault(module, {})
+            for piece in pieces:
+                with contextlib.suppress(OSError, TypeError):  # not all code has a source
+                    texts[inspect.getsource(piece)] = None
+    return sorted(_digest(list(texts)) for texts in sources.values())
 
 
-@contextlib.contextmanager
-def needing_plugins(run: Mapping[str, Any]) -> Iterator[None]:
-    """Where a run's name is unknown, ask for its plugins. A file never decides what is imported."""
-    try:
-        yield
-    except UserError as error:
-        added = run["args"].get("dgproto", run)
-        if not (plugins := run["args"].get("plugin") or added.get("plugins")):
-            raise
-        raise UserError(
-            f"{str(error).partition(';')[0]}; the run was made with {', '.join(plugins)}, "
-            "so pass that code with --plugin"
-        ) from error
+def _digest(texts: list[str]) -> str:
+    return hashlib.sha256(ascii(texts).encode()).hexdigest()[:8]
 
 
-def caveats_of(summary: Mapping[str, Any]) -> list[Caveat]:
-    if "caveats" in summary:
-        return caveats.from_records(summary["caveats"])
-    return list(_inferred(summary))
+def _code(algorithm: str, hparams: Record, revisions: Revisions, plugins: Record) -> Record:
+    """Which module held which part was not stored, so all of them stand for each of the user's."""
+    if not (digests := sorted(plugins.values())):
+        return {}
+    ours = {"judge", "crop", *(name for name, home in CALLBACKS.items() if is_built_in(home))}
+    if is_built_in(ALGORITHMS.get(algorithm, "")):
+        ours.add("algorithm")
+    if hparams.get("noise_type") in ("symm_inc", "symm_exc", "pair", "instance", "matrix"):
+        ours.add("noise")
+    digest = digests[0] if len(digests) == 1 else _digest(digests)
+    return {part: digest for part in revisions if part not in ours}
 
 
-def cache_caveats(args: Record, hparams: Record) -> list[Caveat]:
-    """The release without caveats shared a generated dataset's cached features between trials."""
-    generated = args["dataset"] in DATASETS and DATASETS[args["dataset"]].generated
-    at_risk = generated and hparams.get("freeze_until") and not args.get("no_cache")
-    return [caveats.SHARED_FEATURES] if at_risk else []
+def _is_generated(dataset: str) -> bool:
+    return dataset in DATASETS and DATASETS[dataset].generated
 
 
-def _inferred(summary: Mapping[str, Any]) -> Iterator[Caveat]:
-    """Yield what the summary of a release without caveats shows of them."""
-    args, hparams, selections = summary["args"], summary.get("hparams", {}), summary["selections"]
+def _first_revisions(document: Record) -> Revisions:
+    hparams, dataset = document["hparams"], document["args"]["dataset"]
+    is_small = document["declared"]["defaults"]["image_size"] == 28
+    has_photos = "harness" not in document and not (is_small or _is_generated(dataset))
+    used = {
+        "algorithm": True,
+        "noise": asks_for_noise(hparams),
+        "judge": hparams.get("clean_labels"),
+        "crop": has_photos and hparams.get("data_augmentation"),
+    }
+    return {part: [1] for part in used if used[part]}
+
+
+def _overrides(document: Record, algorithm: str) -> Record:
+    """Without a search, a searched key that is not at its default was set from Python."""
+    args, declared = document["args"], document["declared"]
+    given = args.get("hparams")
+    given = given if isinstance(given, dict) else parse_overrides(given)
+    if "harness" in document or args.get("hparams_seed") or algorithm not in ALGORITHMS:
+        return given
+    searched = {k: value for k, value in document["hparams"].items() if k in declared["searched"]}
+    return given | {k: value for k, value in searched.items() if value != declared["defaults"][k]}
+
+
+@functools.cache
+def _first_declarations(algorithm: str, dataset: str) -> Record:
+    table = json.loads(resources.files(__package__).joinpath("first_defaults.json").read_bytes())
+    keys = {name: key for name, key in table.items() if key["algorithm"] in (None, algorithm)}
+    variants = {
+        name: next((v for v in key["variants"] if {algorithm, dataset} & {*v["names"]}), key)
+        for name, key in keys.items()
+    }
+    return {
+        "defaults": {name: variant["default"] for name, variant in variants.items()},
+        "searched": [name for name, variant in variants.items() if variant["searched"]],
+        "own": [name for name, key in keys.items() if key["own"]],
+        "ignored": [n for n, key in table.items() if n not in keys and not key["domainbeds"]],
+    }
+
+
+def _cache_caveats(args: Record, hparams: Record) -> list[Caveat]:
+    """``5f3091a`` shared a generated dataset's cached features between trials."""
+    was_cached = hparams.get("freeze_until") and not args.get("no_cache")
+    return [_SHARED_FEATURES] if was_cached and _is_generated(args["dataset"]) else []
+
+
+def _caveats(summary: Record) -> Iterator[Caveat]:
+    """Yield those that a summary without any still shows."""
+    args, hparams, selections = summary["args"], summary["hparams"], summary["selections"]
     if summary.get("differences"):
         yield caveats.incomplete(args["dataset"], summary["differences"])
     if summary.get("skipped_files"):
@@ -95,18 +225,22 @@ def _inferred(summary: Mapping[str, Any]) -> Iterator[Caveat]:
     if "cleaning" in summary and not any(r["flagged"] for r in summary["cleaning"]["rounds"]):
         yield Caveat("cleaning flagged no label")
     if hparams.get("freeze_until") == "all":
-        yield from (caveats.idle_loss(key) for key in _RELEASED_BACKBONE_LOSSES if hparams.get(key))
-    yield from cache_caveats(args, hparams)
+        yield from (caveats.idle_loss(key) for key in _BACKBONE_LOSSES if hparams.get(key))
+    yield from _cache_caveats(args, hparams)
     if hparams.get("noise_rate") and "changed_labels" in summary:
-        real = summary["changed_labels"] / _corruptible(summary)
+        sizes = [n for env, n in enumerate(summary["sizes"]) if env not in args["test_envs"]]
+        outs = [int(size * args["holdout_fraction"]) for size in sizes]
+        validation = sum(out // 2 for out in outs) if hparams["noisy_val"] else 0
+        real = summary["changed_labels"] / (sum(sizes) - sum(outs) + validation)
         yield from filter(None, [caveats.noise_far_from(hparams["noise_rate"], real)])
 
 
-def _corruptible(summary: Mapping[str, Any]) -> int:
-    """Count the images among which ``changed_labels`` were found."""
-    args, count = summary["args"], 0
-    for env, size in enumerate(summary["sizes"]):
-        if env not in args["test_envs"]:
-            out = int(size * args["holdout_fraction"])
-            count += size - out + out // 2 * summary["hparams"]["noisy_val"]
-    return count
+def _class_names(args: Record, count: int) -> list[str]:
+    """DomainBed saves no names. Take them from its data if that is still there."""
+    info = DATASETS.get(args["dataset"])
+    names: Sequence[str] = ()
+    if info and info.folder and args.get("data_dir"):
+        domains = sorted(p for p in Path(args["data_dir"], info.folder).glob("*") if p.is_dir())
+        names = sorted(p.name for p in domains[-1].iterdir() if p.is_dir()) if domains else ()
+    names = names or (info.classes if info else ())
+    return list(names) if len(names) == count else [str(index) for index in range(count)]

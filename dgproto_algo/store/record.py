@@ -1,90 +1,151 @@
-"""The keys of ``run.json`` and ``summary.json``. An earlier release's files lack the newer ones."""
+"""A finished run or ensemble: reading its results, and the one writer of them."""
 
-from collections.abc import Collection
-from typing import Any, NotRequired, TypedDict, cast
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
 
-from dgproto_algo.store.folder import RunFolder, read_json
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save
 
+from dgproto_algo.caveats import Caveat, from_records
+from dgproto_algo.errors import UserError
+from dgproto_algo.spec.run import RunSpec, merged_revisions
+from dgproto_algo.store import migrate
+from dgproto_algo.store.folder import FORMAT, Record, RunFolder, read_json
+from dgproto_algo.store.metrics import FIGURES, Outputs, figures_of
+from dgproto_algo.text import aligned
 
-class Declared(TypedDict):
-    """The hyper-parameters as they were declared when the run was made.
-
-    Attributes:
-        searched: those that the random search draws.
-        own: the algorithm's and the callbacks', which mark a table's row and not its recipe.
-        ignored: other algorithms', which a sweep of DomainBed's hands to all.
-    """
-
-    defaults: dict[str, Any]
-    searched: list[str]
-    own: list[str]
-    ignored: list[str]
-
-
-class Settings(TypedDict):
-    """``hparams`` is what the run resolved, and ``overrides`` what the user set."""
-
-    args: dict[str, Any]
-    hparams: dict[str, Any]
-    overrides: dict[str, Any]
-    declared: Declared
-    fingerprint: str
-    weights_digest: str | None
-    revisions: dict[str, list[int]]
-    plugins: dict[str, str]
+_TITLES = {
+    "iid": "best validation",
+    "last": "last step",
+    "swad": "SWAD average",
+    "eoa": "moving average",
+}
 
 
-class Selection(TypedDict):
-    """A model's accuracies from 0 to 1, and its step or the first and last of its average."""
-
-    val_acc: float
-    id_acc: float
-    ood_acc: float | None
-    val_balanced_acc: float
-    id_balanced_acc: float
-    ood_balanced_acc: float | None
-    val_worst_acc: float
-    id_worst_acc: float
-    ood_worst_acc: float | None
-    val_by_class: dict[str, float]
-    id_by_class: dict[str, float]
-    ood_by_class: dict[str, float]
-    val_by_domain: dict[str, float]
-    id_by_domain: dict[str, float]
-    ood_by_domain: dict[str, float]
-    step: NotRequired[int]
-    steps: NotRequired[list[int]]
+def stored_spec(folder: RunFolder) -> RunSpec | None:
+    """Return what the folder's run began as, if it has begun."""
+    if not folder.settings.exists():
+        return None
+    return RunSpec.from_json(migrate.current(read_json(folder.settings)))
 
 
-class Summary(Settings):
-    """Callbacks may add keys, as cleaning does."""
+@dataclass(frozen=True)
+class RunRecord:
+    """``summary`` is ``summary.json`` in today's form. ``docs/runs.md`` describes its keys."""
 
-    selections: dict[str, Selection]
-    caveats: list[dict[str, Any]]
-    classes: list[str]
-    domains: list[str]
-    sizes: list[int]
-    differences: list[str]
-    skipped_files: dict[str, str]
-    training_images: int
-    changed_labels: int
-    real_noise_rate: float
-    input: dict[str, Any]
-    backbone: str
-    steps_taken: int
-    stopped_early: bool
-    seconds: float
-    device: str
-    precision: str
-    threads: int
-    versions: dict[str, str]
-    cleaning: NotRequired[dict[str, Any]]
+    folder: RunFolder
+    summary: Record
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> Self:
+        if not (folder.done.exists() and folder.summary.exists()):
+            raise UserError(f"{folder.path} is not a finished run of dgproto train")
+        return cls(folder, migrate.current(read_json(folder.summary)))
+
+    def write(self, outputs: Mapping[str, Outputs]) -> None:
+        """Store any logits, by selection, and the summary, and then mark the folder as done."""
+        arrays: dict[str, Any] = {}
+        for selection, parts in outputs.items():
+            for (env, part), (logits, labels) in parts.items():
+                arrays |= {f"{selection}/{env}/{part}": logits, f"labels/{env}/{part}": labels}
+        if arrays:
+            with self.folder.replacing(self.folder.logits) as partial:
+                partial.write_bytes(save(arrays, {"dgproto": json.dumps({"format": FORMAT})}))
+        self.folder.write_json(self.folder.summary, self.summary)
+        self.folder.write_text(self.folder.done, "done")
+
+    @cached_property
+    def spec(self) -> RunSpec:
+        return RunSpec.from_json(self.summary)
+
+    @property
+    def selections(self) -> dict[str, Record]:
+        return self.summary["selections"]
+
+    @property
+    def default_selection(self) -> str:
+        """The averaged model if there is one, and else the selected one."""
+        preferred = ("swad", "eoa", "iid", "last", *self.selections)
+        return next(name for name in preferred if name in self.selections)
+
+    @property
+    def caveats(self) -> list[Caveat]:
+        return from_records(self.summary["caveats"])
+
+    @property
+    def members(self) -> list[RunSpec]:
+        """What each member of an ensemble was, when it was scored."""
+        return list(map(RunSpec.from_json, self.summary.get("members", ())))
+
+    def member_folders(self) -> list[RunFolder]:
+        paths = [self.folder.path / member["run"] for member in self.summary.get("members", ())]
+        return [RunFolder(os.path.normpath(path)) for path in paths]
+
+    def outputs(self, selection: str) -> Outputs:
+        """Return the stored logits. An ensemble that averaged no weights has its members' sum."""
+        has_own = "members" not in self.summary or "averaged" in self.summary
+        return summed_outputs([self.folder] if has_own else self.member_folders(), selection)
+
+    def figures(self, outputs: Outputs) -> Record:
+        return figures_of(outputs, self.summary["domains"], self.summary["classes"])
+
+    def with_all_figures(self) -> "RunRecord":
+        """Give selections that have plain accuracy alone the others, if the logits are at hand."""
+        selections = dict(self.selections)
+        for name, chosen in self.selections.items():
+            try:
+                found = chosen if "id_balanced_acc" in chosen else self.figures(self.outputs(name))
+            except UserError:
+                continue
+            # An ensemble's members may have been retrained.
+            if all(found[f"{key}_acc"] == chosen[f"{key}_acc"] for key in FIGURES.values()):
+                selections[name] = found | chosen
+        return RunRecord(self.folder, self.summary | {"selections": selections})
+
+    def members_retrained(self) -> bool:
+        """Say whether an ensemble's members, if they are still at hand, now give another result."""
+        ((selection, then),) = self.summary.get("summed_logits", self.selections).items()
+        try:
+            members = [RunRecord.read(folder).spec for folder in self.member_folders()]
+            now = self.figures(summed_outputs(self.member_folders(), selection))
+        except UserError:
+            return False
+        return (
+            any(now[key] != value for key, value in then.items())
+            or members[0].fingerprint != self.spec.fingerprint
+            or merged_revisions(*(member.revisions for member in members)) != self.spec.revisions
+        )
+
+    def closing_table(self) -> str:
+        rows = [["selection", "", "steps", "validation", "ID", "OOD"]]
+        for name, found in self.selections.items():
+            steps = "-".join(map(str, found.get("steps", [found.get("step", "")])))
+            figures = [found[key] for key in ("val_acc", "id_acc", "ood_acc")]
+            texts = ["-" if figure is None else f"{100 * figure:.2f}" for figure in figures]
+            rows.append([name, _TITLES.get(name, ""), steps, *texts])
+        held_out = [self.summary["domains"][env] for env in self.spec.test_envs or ()]
+        heading = f"OOD is on {', '.join(held_out)}" if held_out else "no domain is held out"
+        notes = [f"Note: {said}." for said in self.caveats]
+        return "\n".join([f"Accuracy in %; {heading}", aligned(rows, left=2), *notes])
 
 
-def default_selection(offered: Collection[str]) -> str:
-    """Return the averaged model if there is one, and else the selected one."""
-    return next(name for name in ("swad", "eoa", "iid", "last", *offered) if name in offered)
-
-
-def read_summary(folder: RunFolder) -> Summary:
-    return cast(Summary, read_json(folder.summary))
+def summed_outputs(runs: Sequence[RunFolder], selection: str) -> Outputs:
+    """Return a selection's stored logits, summed over runs that share their images."""
+    found: dict[tuple[int, str], Any] = {}
+    for run in runs:
+        try:
+            arrays = load_file(run.logits)
+        except (SafetensorError, OSError) as error:
+            raise UserError(f"{run.logits} is missing or damaged: {error}") from error
+        for key, logits in arrays.items():
+            owner, env, part = key.split("/")
+            if owner == selection:
+                earlier, _ = found.get((int(env), part), (0, None))
+                labels = arrays[f"labels/{env}/{part}"]
+                found[int(env), part] = earlier + logits.astype(np.float64), labels
+    return found

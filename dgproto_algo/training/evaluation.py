@@ -1,7 +1,6 @@
-"""Score a model on parts of the data."""
+"""Run a model over parts of the data: for its scores, or for its features."""
 
 import contextlib
-from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from dgproto_algo.algorithms.base import Trainable
 from dgproto_algo.backbones import Backbone, pool
+from dgproto_algo.data.dataset import Indices
 from dgproto_algo.data.feed import FrozenOutputs, Images
 from dgproto_algo.data.splits import Splits
+from dgproto_algo.store.metrics import Outputs
 
 Part = tuple[int, str]
 DOMAINBED_BATCH = 64
@@ -55,20 +56,76 @@ def batch_plan(
     return [order[start : start + size] for start in range(0, count, size)]
 
 
+@torch.no_grad()
+def apply_in_batches(
+    function: Callable[[Tensor], Tensor],
+    model: Trainable,
+    images: Images,
+    indices: Indices,
+    before_batch: Callable[[int], object] = lambda size: None,
+) -> Tensor:
+    """Return a function of these images, unaugmented and with the model in evaluation mode."""
+    batches = batch_plan(model, len(indices), images.device, isinstance(images, FrozenOutputs))
+    was_training, outputs = model.training, []
+    model.eval()
+    try:
+        for batch in batches:
+            before_batch(len(batch))
+            outputs.append(function(images[indices[batch]]))
+    finally:
+        model.train(was_training)
+    return torch.cat(outputs).float().cpu()[np.concatenate(batches).argsort()]
+
+
+def feature_extractor(
+    model: Trainable, before: nn.Module | None = None
+) -> Callable[[Tensor], Tensor]:
+    """Return a function from images to the backbone's pooled features, or a later layer's input."""
+    backbones = [module for module in model.modules() if isinstance(module, Backbone)]
+
+    def extract(x: Tensor) -> Tensor:
+        found: list[Tensor] = []
+
+        def keep(layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+            found.append(inputs[0] if layer is before else pool(output))
+
+        with contextlib.ExitStack() as hooks:
+            for layer in backbones if before is None else [before]:
+                hooks.enter_context(layer.register_forward_hook(keep))
+            model.predict(x)  # only it knows what its layers are given
+        return found[-1]
+
+    return extract
+
+
 @dataclass(frozen=True)
 class Evaluator:
-    """Scores parts on unaugmented images. It calls ``between_batches``, which may raise."""
+    """Works through parts of the data. It calls ``between_batches``, which may raise."""
 
     images: Images
     splits: Splits
     between_batches: Callable[[], None] = lambda: None
 
-    def score(self, algorithm: Trainable, parts: Iterable[Part]) -> Scores:
-        algorithm.eval()
-        try:
-            return {part: self._score(algorithm, part) for part in parts}
-        finally:
-            algorithm.train()
+    def score(self, model: Trainable, parts: Iterable[Part]) -> Scores:
+        labels = torch.from_numpy(self.splits.labels)
+        return {
+            part: Score(self.apply(model.predict, model, [part]), labels[self.splits.parts[part]])
+            for part in parts
+        }
+
+    def apply(
+        self, function: Callable[[Tensor], Tensor], model: Trainable, parts: list[Part]
+    ) -> Tensor:
+        """Return a function of the images, part after part."""
+        return torch.cat(
+            [
+                apply_in_batches(function, model, self.images, indices, self._before_batch)
+                for indices in map(self.splits.parts.__getitem__, parts)
+            ]
+        )
+
+    def _before_batch(self, size: int) -> None:
+        self.between_batches()
 
     def noisy_fields(self, scores: Scores) -> dict[str, float]:
         """Score a held-out pair against noisy labels, on which leave-one-out validates."""
@@ -83,43 +140,15 @@ class Evaluator:
             if part in scores
         }
 
-    def features(self, algorithm: Trainable, parts: list[Part]) -> Tensor:
-        """Return the backbone's pooled features, part after part."""
-        maps: deque[Tensor] = deque(maxlen=1)
 
-        def pooled(x: Tensor) -> Tensor:
-            algorithm.predict(x)  # only it knows what its backbone is given
-            return pool(maps[0])
+def reported_parts(splits: Splits) -> list[Part]:
+    """Return the parts on which validation, ID and OOD accuracy are measured."""
+    return [*splits.of_sources("val"), *splits.of_sources("id"), *splits.of_held_out("in")]
 
-        with contextlib.ExitStack() as stack:
-            for module in algorithm.modules():
-                if isinstance(module, Backbone):
-                    stack.enter_context(module.register_forward_hook(lambda *a: maps.append(a[2])))
-            return self.outputs(algorithm, parts, pooled)
 
-    def outputs(
-        self, algorithm: Trainable, parts: list[Part], of: Callable[[Tensor], Tensor]
-    ) -> Tensor:
-        """Return a function of the images, in evaluation mode, part after part."""
-        algorithm.eval()
-        try:
-            return torch.cat([self._outputs(algorithm, part, of) for part in parts])
-        finally:
-            algorithm.train()
-
-    def _score(self, algorithm: Trainable, part: Part) -> Score:
-        labels = self.splits.labels[self.splits.parts[part]]
-        return Score(self._outputs(algorithm, part, algorithm.predict), torch.from_numpy(labels))
-
-    @torch.no_grad()
-    def _outputs(self, algorithm: Trainable, part: Part, of: Callable[[Tensor], Tensor]) -> Tensor:
-        indices, cached = self.splits.parts[part], isinstance(self.images, FrozenOutputs)
-        batches = batch_plan(algorithm, len(indices), self.images.device, cached)
-        outputs = []
-        for batch in batches:
-            self.between_batches()
-            outputs.append(of(self.images[indices[batch]]))
-        return torch.cat(outputs).float().cpu()[np.concatenate(batches).argsort()]
+def outputs_of(scores: Scores, splits: Splits) -> Outputs:
+    reported = {part: scores[part] for part in reported_parts(splits)}
+    return {part: (s.logits.numpy(), s.labels.numpy()) for part, s in reported.items()}
 
 
 def mean_accuracy(scores: Scores, parts: list[Part]) -> float | None:

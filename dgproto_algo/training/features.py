@@ -5,7 +5,6 @@ import hashlib
 from importlib.metadata import version
 
 import numpy as np
-import torch
 
 from dgproto_algo.algorithms.base import Trainable
 from dgproto_algo.backbones import Backbone
@@ -15,11 +14,10 @@ from dgproto_algo.data.decode import DECODING
 from dgproto_algo.data.feed import Feed, FrozenOutputs, Images
 from dgproto_algo.data.load import reads_as_seen
 from dgproto_algo.errors import warn
-from dgproto_algo.hparams.spec import Hparams
 from dgproto_algo.machine import cache_home
 from dgproto_algo.spec.registry import dataset_info
 from dgproto_algo.spec.run import RunSpec
-from dgproto_algo.training.evaluation import batch_plan
+from dgproto_algo.training.evaluation import apply_in_batches
 from dgproto_algo.training.preparation import Run, backbone_of
 
 _VERSION = 1  # of what the stages compute and of the files; part of every key
@@ -36,20 +34,20 @@ def use_cached_features(run: Run, algorithm: Trainable, feed: Feed) -> None:
         name = run.spec.algorithm
         print(f"Features are not cached, since {name} needs the images themselves (needs_images)")
         return
-    feed.images = cached_outputs(algorithm, feed.images, run.spec, run.hparams)
+    feed.images = cached_outputs(algorithm, feed.images, run.spec)
 
 
-def cached_outputs(algorithm: Trainable, images: Images, spec: RunSpec, hparams: Hparams) -> Images:
+def cached_outputs(algorithm: Trainable, images: Images, spec: RunSpec) -> Images:
     """Return what the backbone takes from now on: the frozen stages' output, if it can be kept."""
     backbone = backbone_of(algorithm)
 
-    @torch.no_grad()
     def compute(indices: Indices) -> Rows:
-        batches = batch_plan(algorithm, len(indices), images.device)
-        outputs = [backbone.frozen_output(images[indices[batch]]).cpu() for batch in batches]
-        return torch.cat(outputs).permute(0, 2, 3, 1).contiguous().numpy()
+        outputs = apply_in_batches(
+            lambda x: backbone.frozen_output(x).cpu(), algorithm, images, indices
+        )
+        return outputs.permute(0, 2, 3, 1).contiguous().numpy()
 
-    folder = cache_home(spec.cache_dir) / "features" / _key(images, backbone, spec, hparams)
+    folder = cache_home(spec.cache_dir) / "features" / _key(images, backbone, spec)
     shape = sum(images.data.sizes), *compute(np.arange(1)).shape[1:]
     try:
         rows = shared_rows(folder, shape, compute)
@@ -65,9 +63,9 @@ def cached_outputs(algorithm: Trainable, images: Images, spec: RunSpec, hparams:
     return FrozenOutputs(data, images.mean, images.std, images.device)
 
 
-def _key(images: Images, backbone: Backbone, spec: RunSpec, hparams: Hparams) -> str:
+def _key(images: Images, backbone: Backbone, spec: RunSpec) -> str:
     """Digest all that the features depend on: the images, the frozen layers and the arithmetic."""
-    data, dataset, device = images.data, str(spec.dataset), images.device
+    data, dataset, device, hparams = images.data, spec.dataset, images.device, spec.hparams
     facts = [
         _VERSION,
         DECODING,

@@ -3,7 +3,7 @@
 import platform
 from collections.abc import Callable
 from importlib.metadata import version
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -15,19 +15,19 @@ from dgproto_algo.data.splits import injected, real_noise_rate, training_images
 from dgproto_algo.errors import UserError, some
 from dgproto_algo.store.folder import Record
 from dgproto_algo.store.metrics import figures_of
-from dgproto_algo.store.record import Selection, Summary, read_summary
+from dgproto_algo.store.record import RunRecord
 from dgproto_algo.store.tensors import save_model_pkl, save_tensors
 from dgproto_algo.training.callbacks.base import Choice
-from dgproto_algo.training.evaluation import Scores, accuracy_fields
+from dgproto_algo.training.evaluation import Scores, accuracy_fields, outputs_of, reported_parts
 from dgproto_algo.training.loop import Trainer
-from dgproto_algo.training.preparation import Run, backbone_of
+from dgproto_algo.training.preparation import backbone_of
 from dgproto_algo.training.weights import using_weights
 
 REFRESH_BATCHES = 100
 
 
-def finish(trainer: Trainer) -> Summary:
-    """Write every result file, ``done`` last, and return the summary."""
+def finish(trainer: Trainer) -> RunRecord:
+    """Write every result file, ``done`` last, and return the record."""
     run, folder, splits = trainer.run, trainer.run.folder, trainer.run.splits
     offered = {c.name or each.name: c for each in trainer.callbacks if (c := each.choice())}
     offered["last"] = Choice({}, {"step": trainer.step}, checkpoint=trainer.step)
@@ -44,25 +44,23 @@ def finish(trainer: Trainer) -> Summary:
         header = run.model_header(trainer.feed.images)
         save_model_pkl(folder, folder.model, header, trainer.algorithm.state_dict())
 
-    reported = [*splits.of_sources("val"), *splits.of_sources("id"), *splits.of_held_out("in")]
-    logits = {f"labels/{env}/{part}": scores["last"][env, part].labels for env, part in reported}
-    for name in choices:
-        logits |= {f"{name}/{env}/{part}": scores[name][env, part].logits for env, part in reported}
-    save_tensors(folder, folder.logits, logits)
-    selections = {name: _selection(run, scores[name], choices[name]) for name in choices}
-    summary = dict(_summary(trainer, selections))
+    outputs = {name: outputs_of(scores[name], splits) for name in choices}
+    selections = {}
+    for name, choice in choices.items():
+        figures = figures_of(outputs[name], run.data.domains, run.data.classes)
+        selections[name] = figures | {k: v for k, v in choice.facts.items() if k not in figures}
+    summary = _summary(trainer, selections)
     for callback in trainer.callbacks:
         callback.on_end(summary)
     folder.write_lines(folder.records, _records(trainer, by_step))
-    folder.write_json(folder.summary, summary | {"caveats": recorded_caveats()})
-    folder.mark_done()
+    RunRecord(folder, summary | {"caveats": recorded_caveats()}).write(outputs)
     folder.resume.unlink(missing_ok=True)
-    return read_summary(folder)
+    return RunRecord.read(folder)
 
 
 def _score_and_save(trainer: Trainer, name: str, choice: Choice) -> Scores:
     run, algorithm, splits = trainer.run, trainer.algorithm, trainer.run.splits
-    parts = [*splits.of_sources("val"), *splits.of_sources("id"), *splits.of_held_out("in")]
+    parts = reported_parts(splits)
     if choice.checkpoint is not None:  # DomainBed's collector wants these of every record
         parts += splits.of_held_out("out") + splits.of_held_out("uda")
     if strangers := sorted(choice.weights.keys() - algorithm.state_dict().keys()):
@@ -102,19 +100,11 @@ def refresh_batch_norm(model: Any, batch: Callable[[int], torch.Tensor], count: 
         model.train()
 
 
-def _selection(run: Run, scores: Scores, choice: Choice) -> Selection:
-    splits = run.splits
-    parts = [*splits.of_sources("val"), *splits.of_sources("id"), *splits.of_held_out("in")]
-    outputs = {part: (scores[part].logits.numpy(), scores[part].labels.numpy()) for part in parts}
-    figures = figures_of(outputs, run.data.domains, run.data.classes)
-    return cast(Selection, figures | {k: v for k, v in choice.facts.items() if k not in figures})
-
-
 def _records(trainer: Trainer, scored: dict[int, Scores]) -> list[Record]:
     """Return DomainBed's records: the selected and last steps, or all with ``--eval_all``."""
     run = trainer.run
     empty = {f"env{env}_out_acc": None for env in range(len(run.data.domains))}
-    settings = {"args": run.spec.as_args(), "hparams": run.hparams}
+    settings = {"args": run.spec.args, "hparams": run.hparams}
     return [
         empty | row | accuracy_fields(scored.get(row["step"], {})) | settings
         for row in trainer.rows
@@ -122,11 +112,11 @@ def _records(trainer: Trainer, scored: dict[int, Scores]) -> list[Record]:
     ]
 
 
-def _summary(trainer: Trainer, selections: dict[str, Selection]) -> Summary:
+def _summary(trainer: Trainer, selections: Record) -> Record:
     run, data, images, device = trainer.run, trainer.run.data, trainer.feed.images, trainer.device
     packages = {name: version(name) for name in ("torch", "torchvision", "timm", "numpy", "pillow")}
     return {
-        **run.settings(),
+        **run.spec.as_json(),
         "revisions": trainer.revisions,
         "caveats": recorded_caveats(),
         "selections": selections,

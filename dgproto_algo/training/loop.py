@@ -11,10 +11,9 @@ from dgproto_algo.algorithms.base import Terms, Trainable, check_finite
 from dgproto_algo.caveats import recorded_caveats
 from dgproto_algo.data.feed import Feed
 from dgproto_algo.progress import progress_bar
-from dgproto_algo.spec import registry
 from dgproto_algo.store.folder import Record
 from dgproto_algo.store.metrics import balanced_accuracy
-from dgproto_algo.store.tensors import load_state, save_state
+from dgproto_algo.store.tensors import save_state
 from dgproto_algo.training import resume, speed
 from dgproto_algo.training.callbacks.base import Callback
 from dgproto_algo.training.evaluation import Evaluator, Scores, accuracy_fields, mean_accuracy
@@ -26,13 +25,9 @@ _LOG_SECONDS = 2.0
 
 
 class Trainer:
-    """Trains one run. Between any two steps or evaluation batches its state can be saved.
-
-    Each registered callback is an attribute under its name, which is None if it is off.
-    """
+    """Trains one run. Between any two steps or evaluation batches its state can be saved."""
 
     def __init__(self, run: Run, algorithm: Trainable, feed: Feed) -> None:
-        assert run.spec.steps is not None and run.spec.checkpoint_freq is not None
         self.run, self.algorithm, self.feed = run, algorithm, feed
         self.steps, self.checkpoint_freq = run.spec.steps, run.spec.checkpoint_freq
         self.device, self.resumable = feed.images.device, algorithm.resumable
@@ -41,7 +36,7 @@ class Trainer:
         self.evaluator = Evaluator(feed.images, run.splits, self.stop.check)
 
         self.step = -1  # the last one taken
-        self.revisions = run.revisions()  # and, after resuming, those of the earlier steps
+        self.revisions = run.spec.revisions  # and, after resuming, those of the earlier steps
         self.rows: list[Record] = []
         self.terms = TermMeans()
         self._fetch = speed.data_path(run.spec, feed)
@@ -57,17 +52,14 @@ class Trainer:
         self._served: list[str] = []
         self._row: Record = {}
 
-        self.callbacks: list[Callback] = [cls.for_trainer(self) for cls in run.callback_classes()]
+        self.callbacks: list[Callback] = [
+            cls(algorithm, run.hparams) for cls in run.spec.callbacks()
+        ]
         for callback in self.callbacks:
             callback.trainer = self
             callback.on_start()
         stateless = [c for c in self.callbacks if type(c).state_dict is Callback.state_dict]
         self._unsaved = resume.UnsavedState([algorithm, *stateless])
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in registry.CALLBACKS:
-            raise AttributeError(f"'Trainer' object has no attribute {name!r}")
-        return next((callback for callback in self.callbacks if callback.name == name), None)
 
     @property
     def seconds(self) -> float:
@@ -78,8 +70,8 @@ class Trainer:
     def finished(self) -> bool:
         if self.step == self.steps - 1:
             return True
-        at_checkpoint = 0 <= self.step == self._last_checkpoint
-        return at_checkpoint and any(callback.should_stop() for callback in self.callbacks)
+        has_validated = 0 <= self.step == self._last_checkpoint
+        return has_validated and any(callback.should_stop() for callback in self.callbacks)
 
     def train(self) -> None:
         self._bar = bar = progress_bar("Training", self.steps, "step", initial=self.step + 1)
@@ -147,7 +139,7 @@ class Trainer:
         return self._balanced(scores).get("val_balanced_acc", accuracy)
 
     def _balanced(self, scores: Scores) -> dict[str, float]:
-        if self.run.hparams.get("select_by") != "balanced":
+        if self.run.hparams["select_by"] != "balanced":
             return {}
         val = [scores[part] for part in self.run.splits.of_sources("val")]
         each = [balanced_accuracy(score.logits.numpy(), score.labels.numpy()) for score in val]
@@ -203,20 +195,17 @@ class Trainer:
             "pending": {"served": self._served, "row": self._row},
             "revisions": self.revisions,
             "caveats": recorded_caveats(),
-            "plugins": self.run.plugins,
             "unsaved": self._unsaved.changed(),
         }
         save_state(self.run.folder, self.run.folder.resume, state)
         self.clock.saved(time.monotonic() - started)
 
-    def restore(self, state: dict[str, Any] | None = None) -> None:
-        """Take up the saved state, which is read from the run's folder unless it is given."""
-        state = state or load_state(self.run.folder.resume, str(self.device))
-        self.revisions = resume.inherit_provenance(self.run, state)
+    def restore(self, state: dict[str, Any]) -> None:
+        self.revisions = resume.inherit_provenance(self.revisions, state)
         self.step, self.rows = state["step"], state["rows"]
         self._origin = time.monotonic() - state["seconds"]
         self._stepping_seconds = state["stepping_seconds"]
-        self._served, self._row = state.get("pending", {"served": [], "row": {}}).values()
+        self._served, self._row = state["pending"]["served"], state["pending"]["row"]
         self.terms.restore(state["terms"])
         self.algorithm.load_state_dict(state["model"])
         resume.restore_optimizer_state(self.algorithm, state["optimizer"])

@@ -1,6 +1,7 @@
 """The arithmetic of a run: what ``"auto"`` means here, and PyTorch's switches for TF32."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 
 import torch
@@ -8,9 +9,7 @@ import torch
 from dgproto_algo.backbones import Backbone
 from dgproto_algo.backbones.small_cnn import SmallCNN
 from dgproto_algo.errors import warn
-from dgproto_algo.hparams.spec import Hparams
 from dgproto_algo.spec.run import RunSpec
-from dgproto_algo.store.folder import RunFolder, read_json
 
 # Whether convolutions, and whether matrix products, may use TF32. "default" is PyTorch's.
 _TF32 = {
@@ -31,17 +30,14 @@ def has_bf16(device: torch.device) -> bool:
     return any(map(torch.cpu.get_capabilities().get, _CPU_FEATURES))
 
 
-def resolve_precision(
-    hparams: Hparams, device: torch.device, folder: RunFolder | None = None
-) -> Hparams:
-    """Replace ``"auto"``: by what it meant when the folder's run began, or else by what is fast."""
-    if hparams["precision"] != "auto":
-        return hparams
-    stored = read_json(folder.settings)["hparams"] if folder and folder.settings.exists() else {}
-    chosen = stored.get("precision")
+def with_precision(spec: RunSpec, device: torch.device, begun: RunSpec | None = None) -> RunSpec:
+    """Replace ``"auto"``: by what it meant when the run began, or else by what is fast."""
+    if spec.hparams["precision"] != "auto":
+        return spec
+    chosen = begun and begun.hparams["precision"]
     if chosen not in ("default", "bf16"):
         chosen = "bf16" if has_bf16(device) else "default"
-    return hparams | {"precision": chosen}
+    return dataclasses.replace(spec, hparams=spec.hparams | {"precision": chosen})
 
 
 def advise_on_precision(spec: RunSpec, backbone: Backbone, device: torch.device) -> None:

@@ -13,8 +13,7 @@ import torch
 
 from dgproto_algo.caveats import caveat, from_records
 from dgproto_algo.errors import DgprotoError, some, warn
-from dgproto_algo.store.migrate import Revisions, cache_caveats, merged_revisions, revisions_of
-from dgproto_algo.training.preparation import Run
+from dgproto_algo.spec.run import Revisions, merged_revisions
 
 # Slurm's warning is whichever signal `--signal` names: USR1 by custom, USR2 under submitit.
 STOP_SIGNALS = [
@@ -126,18 +125,15 @@ class UnsavedState:
         return value.tobytes() if isinstance(value, np.ndarray) else repr(value)
 
 
-def inherit_provenance(run: Run, state: dict[str, Any]) -> Revisions:
+def inherit_provenance(installed: Revisions, state: dict[str, Any]) -> Revisions:
     """Repeat a saved state's caveats, add those of resuming it, and return all revisions used."""
-    unrecorded = cache_caveats(run.spec.as_args(), run.hparams)
-    for earlier in from_records(state["caveats"]) if "caveats" in state else unrecorded:
+    for earlier in from_records(state["caveats"]):
         caveat(earlier)
-    revisions = merged_revisions([revisions_of(state | {"hparams": run.hparams}), run.revisions()])
+    revisions = merged_revisions(state["revisions"], installed)
     for part, numbers in revisions.items():
         if len(numbers) > 1:
             caveat(f"the run was resumed under another revision of its {part}, and is mixed")
-    if edited := run.edited_plugins(state):
-        caveat(f"the run was resumed after an edit of {edited}")
-    if lost := state.get("unsaved"):
+    if lost := state["unsaved"]:
         advice = "; keep state in buffers, or in a callback's state_dict()"
         caveat(f"the run was resumed without the state in {some(lost)}", advice)
     return revisions

@@ -11,7 +11,6 @@ from torch import Tensor
 from dgproto_algo.algorithms.base import Algorithm, Trainable
 from dgproto_algo.data.feed import Feed
 from dgproto_algo.errors import UserError
-from dgproto_algo.hparams.spec import Hparams
 from dgproto_algo.machine import bytes_text, cache_home, memory_bytes
 from dgproto_algo.spec.run import RunSpec
 from dgproto_algo.spec.shared import is_scheduled
@@ -21,14 +20,11 @@ Fetch = Callable[[int], list[Tensor]]
 RESIDENT_SHARE = 0.4  # of the device's free memory; the rest is for training, and for other jobs
 
 
-def check_switches(spec: RunSpec, device: torch.device, precision: str) -> None:
-    if device.type != "cuda" and (spec.cuda_graph or precision == "tf32"):
+def check_switches(spec: RunSpec, device: torch.device) -> None:
+    if device.type != "cuda" and (spec.cuda_graph or spec.hparams["precision"] == "tf32"):
         switch = "--cuda_graph" if spec.cuda_graph else 'precision "tf32"'
         raise UserError(f"{switch} needs a CUDA device, and this run is on {device}")
-
-
-def check_schedule(spec: RunSpec, hparams: Hparams) -> None:
-    if spec.cuda_graph and is_scheduled(hparams):
+    if spec.cuda_graph and is_scheduled(spec.hparams):
         raise UserError("--cuda_graph would freeze the learning rate's schedule; drop one of them")
 
 

@@ -1,7 +1,6 @@
-"""Judge every image of a dataset by a pretrained backbone's features, with no training."""
+"""Check every label of a dataset by a pretrained backbone's features, with no training."""
 
 import contextlib
-import dataclasses
 from typing import Any
 
 import numpy as np
@@ -10,27 +9,32 @@ import torch
 from torch import Tensor
 
 from dgproto_algo import __version__
-from dgproto_algo.algorithms.base import algorithm_class
-from dgproto_algo.backbones import pool, starts_pretrained
+from dgproto_algo.algorithms.base import Algorithm
+from dgproto_algo.algorithms.baselines.erm import ERM
+from dgproto_algo.backbones import starts_pretrained
 from dgproto_algo.caveats import caveat, recorded_caveats, recording_caveats
 from dgproto_algo.data.dataset import DomainData, Indices
 from dgproto_algo.data.feed import Images
+from dgproto_algo.data.sources.layout import guess_dataset
 from dgproto_algo.detection import REVISION
-from dgproto_algo.errors import UserError, explaining_memory
+from dgproto_algo.errors import UserError, explaining_memory, unknown
 from dgproto_algo.hparams.spec import Hparams
 from dgproto_algo.progress import progress_bar
 from dgproto_algo.spec import registry
+from dgproto_algo.spec.flags import AUDIT_FLAGS
+from dgproto_algo.spec.resolve import parse_overrides
 from dgproto_algo.spec.run import RunSpec
 from dgproto_algo.spec.shared import SHARED_GROUPS
 from dgproto_algo.store.folder import Record, RunFolder
 from dgproto_algo.training.devices import choose_device
-from dgproto_algo.training.evaluation import batch_plan
+from dgproto_algo.training.evaluation import apply_in_batches, feature_extractor
 from dgproto_algo.training.features import cached_outputs
-from dgproto_algo.training.inputs import load_data
-from dgproto_algo.training.precision import resolve_precision, using_precision
+from dgproto_algo.training.precision import using_precision, with_precision
+from dgproto_algo.training.preparation import load_data
 from dgproto_algo.training.speed import check_switches
 from dgproto_algo.workflows.findings import COLUMNS, Findings
 from dgproto_algo.workflows.review import review_page
+from dgproto_algo.workflows.train import named_dataset, resolve_run
 
 DEFAULTS: Hparams = {"backbone": "facebook/dinov2-small", "precision": "auto"}
 _FIXED: Hparams = {"freeze_until": "all", "map_size": 1, "data_augmentation": False}
@@ -39,15 +43,23 @@ LEAST_IMAGES = 2
 
 
 @explaining_memory()
-def run_audit(spec: RunSpec, output_dir: str | None, objects: Any = None) -> pd.DataFrame:
-    """Return the table, with the summary as its ``attrs``. Files need an ``output_dir``."""
+def audit(dataset: Any = None, **flags: Any) -> pd.DataFrame:
+    """Score every image's label, and return the rows of ``issues.csv``, the most suspect first.
+
+    Each flag of ``dgproto audit`` is a keyword, and ``dataset`` is as for :func:`train`. The
+    frame's ``attrs`` hold the content of ``audit.json``. Without ``output_dir`` no file is written.
+
+    Raises:
+        UserError: the settings or the data cannot be used.
+    """
+    output_dir = flags.pop("output_dir", None)
+    folder = RunFolder(output_dir) if output_dir else None
+    if folder and (folder.settings.exists() or folder.done.exists()):
+        raise UserError(f"{folder.path} holds a training run; choose another --output_dir")
     with recording_caveats():
-        folder = RunFolder(output_dir) if output_dir else None
-        if folder and (folder.settings.exists() or folder.done.exists()):
-            raise UserError(f"{folder.path} holds a training run; choose another --output_dir")
-        data, images, features, facts = features_of(spec, objects)
+        data, images, features, facts = features_of(dataset, **flags)
         with folder.locked() if folder else contextlib.nullcontext():
-            print(f"Judging {len(images):,} labels", flush=True)
+            print(f"Checking {len(images):,} labels", flush=True)
             findings = Findings.of(data, images, features)
             summary = findings.summary() | facts | {"caveats": recorded_caveats()}
             if folder:
@@ -57,46 +69,70 @@ def run_audit(spec: RunSpec, output_dir: str | None, objects: Any = None) -> pd.
     return table
 
 
-def features_of(spec: RunSpec, objects: Any = None) -> tuple[DomainData, Indices, Tensor, Record]:
+def features_of(dataset: Any = None, **flags: Any) -> tuple[DomainData, Indices, Tensor, Record]:
     """Return the data, the images that no fix drops, their features, and how those were made."""
-    if strangers := [name for name in spec.overrides if name not in (*KEYS, *_FIXED)]:
-        raise UserError(f"an audit has no use for {strangers[0]}; it takes {', '.join(KEYS)}")
-    spec = dataclasses.replace(spec, hparams=DEFAULTS | spec.overrides | _FIXED).checked()
-    if registry.dataset_info(str(spec.dataset)).generated:
-        raise UserError(f"{spec.dataset} is generated; an audit is for images of your own")
+    name, objects = named_dataset(dataset)
+    spec = _resolve(name, **flags)
     device = choose_device(spec.device)
-    hparams = resolve_precision(spec.resolved_hparams(), device)
-    check_switches(spec, device, hparams["precision"])
-    if not starts_pretrained(hparams):
+    spec = with_precision(spec, device)
+    check_switches(spec, device)
+    if not starts_pretrained(spec.hparams):
         caveat("the backbone is not pretrained, so its features tell little")
-    data = load_data(spec, hparams, objects)
+    data = load_data(spec, objects)
     images = np.flatnonzero(data.kept)
     if len(images) < LEAST_IMAGES:
         raise UserError(f"an audit needs at least {LEAST_IMAGES} images")
-    with torch.random.fork_rng(devices=[]), using_precision(hparams["precision"]), torch.no_grad():
-        torch.default_generator.manual_seed(0)
-        model = algorithm_class("ERM")(data.input_shape, len(data.classes), 1, hparams)
-        backbone = model.to(device).eval().featurizer
-        print(f"Backbone: {backbone.origin}, on {device} in {hparams['precision']} precision")
-        inputs = Images(data, backbone.mean, backbone.std, device)
-        inputs = inputs if spec.no_cache else cached_outputs(model, inputs, spec, hparams)
-        rows, cached = [], backbone.skips_frozen
-        with progress_bar("Computing features", len(images), "image", disable=cached) as bar:
-            for batch in batch_plan(model, len(images), device, cached):
-                rows.append(pool(backbone(inputs[images[batch]])).cpu())
-                bar.update(len(batch))
-    features = torch.cat(rows)
+    model = initial_model(spec, data).to(device)
+    origin = model.featurizer.origin
+    print(f"Backbone: {origin}, on {device} in {spec.hparams['precision']} precision")
+    features = features_by(model, spec, data, images)
     if not features.isfinite().all():
-        raise UserError(f"{backbone.origin} gives features that are NaN or infinite")
+        raise UserError(f"{origin} gives features that are NaN or infinite")
     facts = {
-        "backbone": backbone.origin,
-        "hparams": {name: hparams[name] for name in KEYS},
+        "backbone": origin,
+        "hparams": {name: spec.hparams[name] for name in KEYS},
         "fingerprint": data.fingerprint,
         "skipped_files": data.skipped,
         "revisions": {"judge": [REVISION]},
         "versions": {"dgproto": __version__, "torch": str(torch.__version__)},
     }
     return data, images, features, facts
+
+
+def _resolve(dataset: str | None, hparams: Any = None, **flags: Any) -> RunSpec:
+    for name in flags.keys() - {*AUDIT_FLAGS, "plugin"}:
+        raise unknown("argument", name, [*AUDIT_FLAGS, "hparams", "output_dir", "plugin"])
+    overrides = parse_overrides(hparams)
+    for key in overrides.keys() - {*KEYS, *_FIXED}:
+        raise UserError(f"an audit has no use for {key}; it takes {', '.join(KEYS)}")
+    if not (dataset or flags.get("manifest")):
+        if not flags.get("data_dir"):
+            raise UserError("an audit needs --data_dir or --manifest")
+        dataset = guess_dataset(flags["data_dir"])
+    spec = resolve_run(dataset=dataset, hparams=DEFAULTS | overrides | _FIXED, **flags)
+    if registry.dataset_info(spec.dataset).generated:
+        raise UserError(f"{spec.dataset} is generated; an audit is for images of your own")
+    return spec
+
+
+def initial_model(spec: RunSpec, data: DomainData) -> Algorithm:
+    """Return a model with the backbone that such a run starts from."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return ERM(data.input_shape, len(data.classes), 1, spec.hparams)
+
+
+def features_by(model: Algorithm, spec: RunSpec, data: DomainData, images: Indices) -> Tensor:
+    """Return the backbone's pooled features, through the cache where such a run would use it."""
+    backbone, device = model.featurizer, next(model.parameters()).device
+    inputs = Images(data, backbone.mean, backbone.std, device)
+    is_augmented = spec.hparams["data_augmentation"] and data.from_files
+    with using_precision(spec.hparams["precision"]):
+        if backbone.frozen_stages and not (spec.no_cache or is_augmented or model.needs_images):
+            inputs = cached_outputs(model, inputs, spec)
+        cached = backbone.skips_frozen
+        with progress_bar("Computing features", len(images), "image", disable=cached) as bar:
+            return apply_in_batches(feature_extractor(model), model, inputs, images, bar.update)
 
 
 def _write(folder: RunFolder, findings: Findings, summary: Record) -> None:

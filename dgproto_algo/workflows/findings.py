@@ -15,8 +15,8 @@ from dgproto_algo.detection.duplicates import originals
 from dgproto_algo.detection.flags import LEAST_AGREEMENT, Flags, decide
 from dgproto_algo.detection.outliers import outlier_scores
 from dgproto_algo.detection.rounds import Layout, class_chances
+from dgproto_algo.detection.truth import precision_and_recall
 from dgproto_algo.store.folder import Record
-from dgproto_algo.workflows.suspects import precision_and_recall
 
 COLUMNS = ("path", "domain", "label", "suggested", "score", "flagged", "outlier", "duplicate_of")
 _CONFUSIONS = 20

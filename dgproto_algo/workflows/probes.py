@@ -7,32 +7,27 @@ import torch
 
 from dgproto_algo.data.feed import Images
 from dgproto_algo.errors import UserError
-from dgproto_algo.store.folder import Record, RunFolder
-from dgproto_algo.training.evaluation import batch_plan
+from dgproto_algo.store.record import RunRecord
+from dgproto_algo.training.evaluation import apply_in_batches, feature_extractor
 from dgproto_algo.training.precision import using_precision
 from dgproto_algo.training.preparation import Run
 from dgproto_algo.workflows.predict import TrainedModel
 
 
-@torch.no_grad()
 def held_out_features(
-    model: TrainedModel, folder: RunFolder, summary: Record, data_dir: str | None, most: int
+    model: TrainedModel, record: RunRecord, data_dir: str | None, most: int
 ) -> tuple[Any, Any]:
     """Return what the classifier sees of at most ``most`` OOD test images, and their labels."""
-    if not summary["args"]["test_envs"]:
-        raise UserError(f"{folder.path} holds no domain out")
-    run = Run.reopen(folder, summary, data_dir)
-    data, splits = run.data, run.splits
-    indices = np.concatenate([splits.parts[part] for part in splits.of_held_out("in")])
+    if not record.spec.test_envs:
+        raise UserError(f"{record.folder.path} holds no domain out")
+    run, algorithm = Run.reopen(record, data_dir), model.algorithm
+    indices = np.concatenate([run.splits.parts[part] for part in run.splits.of_held_out("in")])
     indices = np.random.RandomState(0).permutation(indices)[:most]
-    device = next(model.parameters()).device
-    images, features = Images(data, model.mean, model.std, device), []
-    batches = batch_plan(model.algorithm, len(indices), device)
-    hook = model.algorithm.classifier.register_forward_pre_hook(lambda _, x: features.append(x[0]))
-    with hook, using_precision(model.precision):
-        for batch in batches:
-            model(images[indices[batch]])
-    return torch.cat(features).cpu().numpy(), data.truth[indices[np.concatenate(batches)]]
+    images = Images(run.data, model.mean, model.std, next(model.parameters()).device)
+    extract = feature_extractor(algorithm, before=algorithm.classifier)
+    with using_precision(model.precision):
+        features = apply_in_batches(extract, algorithm, images, indices)
+    return features.numpy(), run.data.truth[indices]
 
 
 @torch.no_grad()

@@ -1,95 +1,102 @@
-"""A finished run's suspect labels, and how they compare with the noise that was injected."""
+"""An audit of a finished run's training labels, as that run saw them: a CSV and a contact sheet."""
 
-from collections.abc import Iterator
-from typing import Any
+import textwrap
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 
-from dgproto_algo.algorithms.base import algorithm_class, check_finite
-from dgproto_algo.data.feed import Feed, Images
-from dgproto_algo.data.splits import training_images, verifiable
-from dgproto_algo.detection import Flags, detect
+from dgproto_algo.backbones import starts_pretrained
+from dgproto_algo.data.splits import training_images
+from dgproto_algo.detection import Flags
 from dgproto_algo.errors import UserError, warn
-from dgproto_algo.store.folder import Record
+from dgproto_algo.reporting import plots
+from dgproto_algo.store.folder import RunFolder
+from dgproto_algo.store.record import RunRecord
 from dgproto_algo.store.tensors import load_tensors
-from dgproto_algo.training.evaluation import Evaluator
-from dgproto_algo.training.features import use_cached_features
-from dgproto_algo.training.precision import set_precision
-from dgproto_algo.training.preparation import Run
-from dgproto_algo.workflows.predict import TrainedModel
+from dgproto_algo.text import printable
+from dgproto_algo.training.callbacks.cleaner import against_truth, flag_training_labels
+from dgproto_algo.training.preparation import Run, file_digest
+from dgproto_algo.workflows.audit import features_by, initial_model
+from dgproto_algo.workflows.loading import load_model
 
-COLUMNS = ("domain", "index", "path", "label", "suggested", "score", "flagged")
-
-
-def verdict_of(model: Any, evaluator: Evaluator) -> Flags:
-    """Judge the source domains' training labels, as the run sees them, by its features."""
-    splits = evaluator.splits
-    parts = splits.of_sources("in")
-    features = evaluator.features(model, parts)
-    check_finite({"the model that judges the labels": features.mean().item()})
-    images, data = training_images(splits), evaluator.images.data
-    labels = torch.from_numpy(splits.labels[images])
-    groups = None if data.groups is None else torch.from_numpy(data.groups[images])
-    domains = torch.cat([torch.full((len(splits.parts[part]),), part[0]) for part in parts])
-    return detect(features, labels, domains, len(data.classes), groups)
+_TITLE = "The most suspect labels: label → suggestion, and the probability that the label is wrong"
 
 
-def stored_verdict(run: Run) -> Flags:
-    """Return the verdict of the run's last round of cleaning."""
-    return Flags(**load_tensors(run.folder.verdict)[0])
+def list_suspects(
+    run: Run,
+    record: RunRecord,
+    output: RunFolder,
+    *,
+    selection: str | None,
+    device: torch.device,
+    max_images: int,
+) -> None:
+    flags = _flags(run, record, selection, device)
+    table = _ranked(run, flags)
+    with output.locked():
+        rows = table.assign(score=table.score.map("{:.6f}".format)).itertuples(index=False)
+        output.write_csv(output.suspects, list(table.columns), rows)
+        shown = table[:max_images]
+        captions = [_caption(row) for _, row in shown.iterrows()]
+        figure = plots.contact_sheet(run.data.pixels[shown.index.to_numpy()], captions, _TITLE)
+        with output.replacing(output.contact_sheet) as partial:
+            plots.save(figure, partial)
+    print(f"Flagged {table.flagged.sum()} of {len(table)} training labels")
+    if found := against_truth(run, flags):
+        figures = [f"{k} {'undefined' if v is None else f'{v:.1%}'}" for k, v in found.items()]
+        truth = "the injected noise" if run.data.true_labels is None else "true_label"
+        print(f"Against {truth}: {', '.join(figures)}")
+    print(f"Saved {output.suspects} and {output.contact_sheet}")
 
 
-def pretrained_verdict(run: Run, summary: Record, device: torch.device) -> Flags:
-    """Judge the labels by the backbone that the run started from, which has seen none of them."""
-    try:
-        algorithm, feed = run.with_first_weights(summary).build(device, algorithm_class("ERM"))
-    except UserError as error:
-        raise UserError(f"{error}; or pass --selection to judge by a saved model") from error
-    use_cached_features(run, algorithm, feed)
-    return verdict_of(algorithm, Evaluator(feed.images, run.splits))
-
-
-def saved_model_verdict(run: Run, model: TrainedModel) -> Flags:
-    """Judge the labels by a saved model's features."""
-    algorithm = model.algorithm.to(memory_format=torch.channels_last)
-    if not (algorithm.featurizer.all_frozen or run.hparams["clean_labels"]):
-        warn(
-            "this backbone was trained on the wrong labels too, and hides those that it has "
-            "memorised; a pretrained one without --selection, or clean_labels, finds more"
-        )
-    set_precision(run.hparams["precision"])
-    images = Images(run.data, model.mean, model.std, next(model.parameters()).device)
-    feed = Feed(images, run.splits, run.hparams, run.spec.seed, run.crop)
-    use_cached_features(run, algorithm, feed)
-    return verdict_of(algorithm, Evaluator(feed.images, run.splits))
-
-
-def detection(run: Run, verdict: Flags) -> Record:
-    """Return the flags' precision, recall and F1 for labels known to be wrong, if any are."""
+def _flags(run: Run, record: RunRecord, selection: str | None, device: torch.device) -> Flags:
+    """Prefer features that have seen no wrong label: the run's cleaning, or its first weights."""
+    if "cleaning" in record.summary and not selection:
+        step = record.summary["cleaning"]["rounds"][-1]["step"]
+        print(f"Using the run's cleaning at step {step}")
+        return Flags(**load_tensors(run.folder.verdict)[0])
+    if starts_pretrained(run.hparams) and not selection:
+        print(f"Using the features of {record.summary['backbone']}, as before training")
+        try:
+            if file_digest(weights := run.hparams["weights"]) != run.spec.weights_digest:
+                raise UserError(f"{weights} has changed since {run.folder.path} was trained")
+            model = initial_model(run.spec, run.data)
+        except UserError as error:
+            raise UserError(f"{error}; or pass --selection to use a saved model") from error
+    else:
+        trained = load_model(run.folder.path, selection)
+        print(f"Using the {trained.selection} model's features")
+        model = trained.algorithm.to(memory_format=torch.channels_last)
+        if not (model.featurizer.all_frozen or run.hparams["clean_labels"]):
+            warn(
+                "this backbone was trained on the wrong labels too, and hides those that it has "
+                "memorised; a pretrained one without --selection, or clean_labels, finds more"
+            )
+    given = record.summary["input"]
+    model.featurizer.mean, model.featurizer.std = given["mean"], given["std"]
     images = training_images(run.splits)
-    known = np.isin(images, verifiable(images, run.data))
-    wrong = (run.splits.labels[images] != run.data.truth[images])[known]
-    return precision_and_recall(verdict.flagged.numpy()[known], wrong)
+    return flag_training_labels(run, features_by(model.to(device), run.spec, run.data, images))
 
 
-def precision_and_recall(flagged: Any, wrong: Any) -> Record:
-    if not wrong.any():
-        return {}
-    hits = int((wrong & flagged).sum())
-    return {
-        "precision": hits / int(flagged.sum()) if flagged.any() else None,
-        "recall": hits / int(wrong.sum()),
-        "f1": 2 * hits / int(wrong.sum() + flagged.sum()),
-    }
+def _ranked(run: Run, flags: Flags) -> pd.DataFrame:
+    """Return a row for each training image, under its number, the most suspect first."""
+    images, classes = training_images(run.splits), np.array(run.data.classes, object)
+    places = map(run.data.locate, images.tolist())
+    table = pd.DataFrame(places, index=images, columns=["domain", "index", "path"]).assign(
+        label=classes[run.splits.labels[images]],
+        suggested=classes[flags.suggested.numpy()],
+        score=flags.score.numpy(),
+        flagged=flags.flagged.int().numpy(),
+    )
+    return table.sort_index().sort_values("score", ascending=False, kind="stable")
 
 
-def ranked(run: Run, verdict: Flags) -> Iterator[tuple[int, Record]]:
-    """Yield each training image's number and its row of the CSV, the most suspect first."""
-    images, classes = training_images(run.splits), run.data.classes
-    score, suggested, flagged = verdict.score.numpy(), verdict.suggested, verdict.flagged.numpy()
-    for at in np.lexsort((images, -score)).tolist():
-        image = int(images[at])
-        names = classes[run.splits.labels[image]], classes[suggested[at]]
-        values = *run.data.locate(image), *names, f"{score[at]:.6f}", int(flagged[at])
-        yield image, dict(zip(COLUMNS, values, strict=True))
+def _caption(row: pd.Series) -> str:
+    lines = [
+        f"{row.domain}: {Path(row.path).name or row['index']}",
+        row.label if row.suggested == row.label else f"{row.label} → {row.suggested}",
+        f"{row.score:.1%}, flagged" if row.flagged else f"{row.score:.1%}",
+    ]
+    return "\n".join(textwrap.fill(printable(line), 30, max_lines=2) for line in lines)

@@ -1,183 +1,95 @@
-"""One run of the built-in runner, from its configuration to its closing table."""
+"""Train one run: from flags or keywords to a :class:`RunSpec`, and from that to its results."""
 
-import contextlib
 import dataclasses
-import json
-import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-import torch
-
-from dgproto_algo import __version__
-from dgproto_algo.algorithms.base import Algorithm, Trainable
-from dgproto_algo.caveats import recording_caveats
-from dgproto_algo.data.feed import Feed
-from dgproto_algo.data.splits import changed_labels
-from dgproto_algo.errors import UserError, explaining_memory, some, warn
-from dgproto_algo.hparams.spec import Hparams
-from dgproto_algo.machine import keep_freed_memory
-from dgproto_algo.reporting.closing import closing_table
+from dgproto_algo.domainbed import borrowed
 from dgproto_algo.spec import registry
+from dgproto_algo.spec.domains import held_out_indices
+from dgproto_algo.spec.flags import checked_flags
+from dgproto_algo.spec.owners import declared_now
+from dgproto_algo.spec.plugins import load_plugins
+from dgproto_algo.spec.recipes import find_recipe
+from dgproto_algo.spec.resolve import parse_overrides, resolve
 from dgproto_algo.spec.run import RunSpec
-from dgproto_algo.store.folder import RunFolder, read_json
-from dgproto_algo.store.record import Summary, read_summary
-from dgproto_algo.store.tensors import load_state
-from dgproto_algo.training.console import teed_console
-from dgproto_algo.training.devices import choose_device
-from dgproto_algo.training.features import use_cached_features
-from dgproto_algo.training.finish import finish
-from dgproto_algo.training.log import tensorboard_writer_class
-from dgproto_algo.training.loop import Trainer
-from dgproto_algo.training.precision import advise_on_precision, resolve_precision, using_precision
-from dgproto_algo.training.preparation import Factory, Run, backbone_of
-from dgproto_algo.training.resume import Stopped, random_state, restore_random_state
-from dgproto_algo.training.speed import check_schedule, check_switches, keep_compiled_code
 
-# Runs share the random generators and the console, so those of several threads take turns.
-_TURN = threading.RLock()
+if TYPE_CHECKING:
+    from dgproto_algo.workflows.predict import TrainedModel
 
 
-@explaining_memory()
-def train(
-    spec: RunSpec,
-    hparams: Hparams | None = None,
-    factory: Factory | None = None,
-    objects: Any = None,
-) -> Summary:
-    """Train, or resume, the run that ``spec`` describes, and return its summary.
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """A finished run: its folder, and the content of its ``summary.json``."""
 
-    ``hparams`` and ``factory`` stand in for an algorithm that is not registered. ``objects``
-    is data that the program holds.
+    output_dir: Path
+    summary: dict[str, Any] = dataclasses.field(repr=False)
+
+    @cached_property
+    def model(self) -> "TrainedModel":
+        """The averaged model if there is one, and else the selected one."""
+        from dgproto_algo.workflows.loading import load_model
+
+        return load_model(self.output_dir)
+
+
+def train(algorithm: str | type | None = None, recipe: str | None = None, **flags: Any) -> Result:
+    """Train, resume or reopen one run. Each flag of ``dgproto train`` is a keyword.
+
+    ``algorithm`` may be a class, and ``hparams`` a mapping. ``dataset`` may be a DataFrame, a
+    Hugging Face dataset, or a mapping of domain names to datasets of ``(image, label)`` pairs.
+    Without ``algorithm``, that is the recipe's, or else ERM.
+
+    Raises:
+        UserError: the settings or the data cannot be used.
     """
-    spec = spec.checked()
-    assert spec.dataset is not None
-    if isinstance(factory, type) and issubclass(factory, Algorithm):
-        spec = dataclasses.replace(spec, algorithm=registry.register_algorithm(factory).name)
-    elif factory and registry.has_algorithm(spec.algorithm):  # which is then not what is trained
-        hparams = hparams or spec.resolved_hparams()
-        name = getattr(factory, "__name__", type(factory).__name__)
-        spec = dataclasses.replace(spec, algorithm=f"{spec.algorithm} by {name}")
-    if hparams is None:
-        hparams = spec.resolved_hparams()
-    device = choose_device(spec.device)
-    hparams = resolve_precision(hparams, device, RunFolder(spec.output_dir))
-    check_switches(spec, device, hparams["precision"])
-    check_schedule(spec, hparams)
-    if spec.compile:
-        keep_compiled_code(spec)
-    if device.type == "cpu":
-        keep_freed_memory()
-    if spec.tensorboard:
-        tensorboard_writer_class()
-    with _TURN, _global_state_kept(), teed_console() as (out, err), recording_caveats():
-        print(f"Harness: dgproto {__version__}'s built-in runner, on {device}")
-        run = Run.prepare(spec, hparams, objects=objects)
-        if summary := _finished_summary(run):
-            return summary
-        run.check_batch_fits()
-        algorithm, feed = run.build(device, factory)
-        with run.folder.locked():
-            if summary := _finished_summary(run):  # another process may just have finished it
-                return summary
-            run.folder.write_json(run.folder.settings, dict(run.settings()))
-            out.attach(run.folder.out)
-            err.attach(run.folder.err)
-            _introduce(run, algorithm)
-            summary = _train_to_end(_trainer(run, algorithm, feed))
-            print(f"\n{closing_table(summary)}\nSaved in {run.folder.path}")
-    return summary
+    flags["dataset"], objects = named_dataset(flags.get("dataset"))
+    return train_spec(resolve_run(algorithm, recipe, **flags), objects)
 
 
-@contextlib.contextmanager
-def _global_state_kept() -> Iterator[None]:
-    """Leave the caller's random generators and PyTorch's switches as they were."""
-    cpu, cudnn = torch.device("cpu"), torch.backends.cudnn
-    generators = random_state(cpu)
-    switches = cudnn.deterministic, cudnn.benchmark
-    try:
-        with torch.enable_grad(), using_precision("default"):
-            yield
-    finally:
-        restore_random_state(generators, cpu)
-        cudnn.deterministic, cudnn.benchmark = switches
+def train_spec(spec: RunSpec, objects: Any = None, begun: Sequence[RunSpec] = ()) -> Result:
+    """``objects`` is data that the program holds, and ``begun`` are other jobs of its sweep."""
+    from dgproto_algo.training.execution import execute  # torch takes seconds to load
+
+    load_plugins(spec.plugin)
+    record = execute(spec, algorithm_of(spec), objects, begun)
+    return Result(record.folder.path.absolute(), record.summary)
 
 
-def _finished_summary(run: Run) -> Summary | None:
-    """Return the summary if the folder holds this run, finished. Refuse any other run's folder."""
-    folder = run.folder
-    if folder.settings.exists():
-        run.refuse_another(read_json(folder.settings))
-    elif any(path.exists() for path in (folder.records, folder.model, folder.summary, folder.done)):
-        raise UserError(f"{folder.path} holds a different run; choose another --output_dir")
-    if not folder.done.exists():
-        return None
-    if folder.resume.exists():
-        folder.resume.unlink(missing_ok=True)
-    summary = read_summary(folder)
-    if revisions := run.other_revisions(summary):
-        warn(f"this run is of {revisions}; choose another --output_dir to retrain it")
-    elif edited := run.edited_plugins(summary):
-        warn(f"{edited} was edited after this run; choose another --output_dir to retrain it")
-    print(f"{folder.path} is already finished.\n\n{closing_table(summary)}")
-    return summary
+def named_dataset(dataset: Any) -> tuple[str | None, Any]:
+    """Return the name to record for a dataset, and the data itself if the program holds it."""
+    return (dataset, None) if isinstance(dataset, str | None) else ("InMemory", dataset)
 
 
-def _introduce(run: Run, algorithm: Trainable) -> None:
-    data, hparams = run.data, run.hparams
-    domains = [
-        f"{name} ({size}{', held out' if env in run.splits.held_out else ''})"
-        for env, (name, size) in enumerate(zip(data.domains, data.sizes, strict=True))
-    ]
-    print(f"Algorithm: {run.spec.algorithm}")
-    print(f"Backbone: {backbone_of(algorithm).origin}")
-    print(f"Data: {run.spec.dataset}, {', '.join(domains)}")
-    print(f"Classes ({len(data.classes)}): {some(data.classes, 12)}")
-    if run.spec.fixes:
-        names, fixes = [*data.classes, ""], data.fixes.items()
-        applied = [(data.name_of(image), names[label]) for image, (_, label) in fixes]
-        run.folder.write_csv(run.folder.fixes, ("path", "label"), applied)
-        relabelled = sum(old != new >= 0 for _, (old, new) in fixes)
-        print(f"Fixes: {relabelled} relabelled, {(~data.kept).sum()} dropped")
-    if hparams["noise_rate"]:
-        rows = changed_labels(run.splits, data)
-        run.folder.write_noise(rows)
-        print(f"Noise: {hparams['noise_type']} at {hparams['noise_rate']}, {len(rows)} changed")
-    print(f"Hyper-parameters: {json.dumps(hparams, ensure_ascii=False)}")
-    algorithm.warn_of_idle_losses()
+def resolve_run(
+    algorithm: str | type | None = None,
+    recipe: str | None = None,
+    hparams: str | Mapping[str, Any] | None = None,
+    **given: Any,
+) -> RunSpec:
+    """Check all that can be checked without the data, and fill in every default."""
+    overrides = parse_overrides(hparams)
+    if recipe is not None:
+        chosen = find_recipe(recipe)
+        algorithm, overrides = algorithm or chosen.algorithm, chosen.under(overrides)
+    if not isinstance(algorithm, str | None):
+        algorithm = registry.register_algorithm(algorithm).name  # type: ignore[attr-defined]
+    flags = checked_flags(algorithm=algorithm, **given)
+    if (info := registry.dataset_info(flags.dataset)).generated:
+        held_out_indices(flags.test_envs, info.domains)
+    if registry.has_algorithm(flags.algorithm):
+        seeds = flags.hparams_seed, flags.trial_seed
+        values = resolve(flags.algorithm, flags.dataset, overrides, *seeds)
+    else:
+        values = borrowed.resolve(flags, overrides)
+    declared = declared_now(flags.algorithm, flags.dataset)
+    return RunSpec(**vars(flags), hparams=values, overrides=overrides, declared=declared)
 
 
-def _trainer(run: Run, algorithm: Trainable, feed: Feed) -> Trainer:
-    """Return the trainer, at the saved step if there is one."""
-    state = None
-    if not algorithm.resumable:
-        print("DomainBed's own algorithms cannot resume: a run that is cut off starts over")
-    elif run.folder.resume.exists():
-        try:
-            state = load_state(run.folder.resume, str(feed.images.device))
-        except UserError as error:
-            raise UserError(f"{error}; delete that file to start the run over") from error
-        # Features must come from the saved frozen layers, which a new start need not repeat.
-        algorithm.load_state_dict(state["model"])
-    use_cached_features(run, algorithm, feed)
-    advise_on_precision(run.spec, backbone_of(algorithm), feed.images.device)
-    trainer = Trainer(run, algorithm, feed)
-    if state is not None:
-        trainer.restore(state)
-        print(f"Resuming after step {trainer.step}")
-    return trainer
-
-
-def _train_to_end(trainer: Trainer) -> Summary:
-    with trainer.stop.listening(), contextlib.ExitStack() as ending:
-        for callback in trainer.callbacks:
-            ending.callback(callback.close)
-        try:
-            trainer.train()
-            return finish(trainer)
-        except Stopped as stop:
-            if not trainer.resumable:
-                raise Stopped(stop.number, "; this algorithm will start over") from None
-            trainer.save()
-            outcome = f"; saved after step {trainer.step}, and the same command resumes"
-            raise Stopped(stop.number, outcome) from None
+def algorithm_of(spec: RunSpec) -> type:
+    """Return the class of a registered algorithm, or else of a DomainBed checkout's."""
+    if registry.has_algorithm(spec.algorithm):
+        return registry.algorithm_class(spec.algorithm)
+    return borrowed.algorithm(spec.algorithm)

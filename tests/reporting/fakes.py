@@ -4,22 +4,23 @@ import itertools
 import json
 
 from dgproto_algo.spec.catalog import DATASETS
-from dgproto_algo.spec.run import RunSpec
+from dgproto_algo.workflows.train import resolve_run
 
 _numbers = itertools.count()
 
 
-def write_run(folder, config, hparams, ood=0.5, val=0.5, **summary):
+def write_run(folder, spec, ood=0.5, val=0.5, **summary):
     """Write a finished run of our runner. Its swad model scores 0.1 more than the others."""
-    domains = summary.pop("domains", None) or list(DATASETS[config.dataset].domains)
-    last = config.steps - 1
-    figures = {"val_acc": val, "id_acc": 0.9, "ood_acc": ood if config.test_envs else None}
+    hparams = spec.hparams
+    domains = summary.pop("domains", None) or list(DATASETS[spec.dataset].domains)
+    last = spec.steps - 1
+    figures = {"val_acc": val, "id_acc": 0.9, "ood_acc": ood if spec.test_envs else None}
     selections = {name: figures | {"step": last} for name in ("iid", "last")}
     for name in ("swad", "eoa"):
         if hparams.get(name):
             selections[name] = figures | {"ood_acc": ood + 0.1, "steps": [0, last]}
-    settings = {"format": 1, "args": config.as_args(), "hparams": hparams, "fingerprint": "f0"}
-    settings["revisions"] = {"crop": [2]} if DATASETS[config.dataset].folder else {}
+    settings = {"format": 1, "args": spec.args, "hparams": hparams, "fingerprint": "f0"}
+    settings["revisions"] = {"crop": [2]} if DATASETS[spec.dataset].folder else {}
     record = {f"env{e}_{part}_acc": ood for e in range(len(domains)) for part in ("in", "out")}
     folder.mkdir(parents=True)
     summary = settings | {"domains": domains, "selections": selections} | summary
@@ -31,9 +32,8 @@ def write_run(folder, config, hparams, ood=0.5, val=0.5, **summary):
 
 def ours(root, env=0, trial=0, hparams=(), ood=0.5, val=0.5, summary=(), **flags):
     flags = {"dataset": "Debug28", "test_envs": [env], "trial_seed": trial} | flags
-    config = RunSpec(hparams=json.dumps(dict(hparams)), **flags).checked()
     folder = root / f"run{next(_numbers)}"
-    return write_run(folder, config, config.resolved_hparams(), ood, val, **dict(summary))
+    return write_run(folder, resolve_run(hparams=dict(hparams), **flags), ood, val, **dict(summary))
 
 
 def whole_trial(root, trial=0, **options):

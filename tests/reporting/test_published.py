@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import pytest
 
-from dgproto_algo.spec.run import RunSpec
 from dgproto_algo.store.folder import read_lines
 from experiments import published, results_page
 from sweeps import plan
@@ -40,7 +39,7 @@ def test_they_are_the_runs_of_the_grids_beside_them(file, monkeypatch):
     blocks, overrides = load_grid(grid, beside=file.parent), {}
     if grid == "pacs_resnet50":  # of which only a shorter version has been run
         blocks, overrides = [replace(blocks[0], steps=1501)], {"precision": "bf16"}
-    plans = [plan.make_plan(blocks, RunSpec(**flags), overrides) for flags in sources]
+    plans = [plan.make_plan(blocks, flags, overrides) for flags in sources]
     found, jobs = [line["name"] for line in lines], {name for p in plans for name in p.jobs}
     assert len(found) == len(set(found))
     assert set(found) == jobs

@@ -8,7 +8,6 @@ import pytest
 from dgproto_algo import ERM
 from dgproto_algo.cli.main import main
 from dgproto_algo.results import collect
-from dgproto_algo.spec.run import RunSpec
 from sweeps.cli import main as sweeps
 from sweeps.grid import load_grid
 from sweeps.plan import make_plan
@@ -97,7 +96,7 @@ def test_a_finished_run_of_another_revision_is_named_and_left(tmp_path, monkeypa
     grid = {"datasets": "Debug28", "algorithms": "ERM", "trials": 1, "test_envs": [0], "steps": 1}
     grid["hparams"] = {"batch_size": 4}
     (tmp_path / "grid.json").write_text(json.dumps(grid))
-    plan = make_plan(load_grid(str(tmp_path / "grid.json")), RunSpec(output_dir=str(tmp_path)), {})
+    plan = make_plan(load_grid(str(tmp_path / "grid.json")), {"output_dir": tmp_path}, {})
     (job,) = plan.jobs.values()
     options = {"dataset": "Debug28", "steps": 1, "checkpoint_freq": 100, "seed": job.spec.seed}
     before = train(job.folder.path, **options)

@@ -2,7 +2,6 @@ import pytest
 
 import dgproto_algo as dg
 from dgproto_algo.cli.main import main
-from dgproto_algo.spec.run import RunSpec
 from sweeps.grid import load_grid
 from sweeps.plan import make_plan
 from tests.support import NOISE, train, train_flags, write_folders
@@ -27,7 +26,7 @@ def test_the_users_algorithm_and_keys_win(tmp_path):
 def test_a_grid_takes_it_under_its_own_keys(tmp_path):
     text = 'datasets = "Debug28"\nrecipe = "robust"\nhparams = { clean_action = "drop" }'
     (tmp_path / "grid.toml").write_text(text)
-    job = next(iter(make_plan(load_grid(str(tmp_path / "grid.toml")), RunSpec(), {}).jobs.values()))
+    job = next(iter(make_plan(load_grid(str(tmp_path / "grid.toml")), {}, {}).jobs.values()))
     assert (job.spec.algorithm, job.changes) == ("ERM", {"clean_labels": True, "eoa": True})
 
 

@@ -1,7 +1,6 @@
 """Plugins as a new user writes them, mistakes included."""
 
 import json
-import linecache
 
 import numpy as np
 import pytest
@@ -14,8 +13,6 @@ from dgproto_algo.hparams.spec import FRACTION, uniform
 from dgproto_algo.results import collect
 from dgproto_algo.spec import plugins
 from dgproto_algo.spec.resolve import resolve
-from dgproto_algo.spec.run import RunSpec
-from dgproto_algo.workflows import train as runner
 from noise_protocols import corrupt_labels, register_noise, transition_matrix
 from sweeps.cli import main as sweeps
 from sweeps.task import Task
@@ -74,7 +71,7 @@ def test_a_plugin_may_have_a_librarys_name_and_import_its_neighbour(tmp_path):
     plugin(tmp_path, name="neighbour.py")
     file = plugin(tmp_path, "import neighbour, json; assert json.loads('1')", "json.py")
     dg.load_plugins([file, file, tmp_path / "neighbour"])
-    assert dg.Smoothed.__module__ == "neighbour"
+    assert plugins.public_name(dg.Smoothed.__module__) == "neighbour"
 
 
 def test_installed_packages_register_by_entry_point(tmp_path, monkeypatch):
@@ -110,18 +107,6 @@ def test_a_subclass_inherits_keys_but_no_promises():
     assert Wider.batch_dependent and not dg.ProtoCollab.needs_images
 
 
-def test_a_class_given_to_the_runner_is_not_recorded_as_erm(tmp_path):
-    class Mine(dg.ERM):
-        pass
-
-    def build(*arguments):
-        return dg.CORAL(*arguments)
-
-    for name, factory in {"class": Mine, "function": build}.items():
-        runner.train(RunSpec(output_dir=str(tmp_path / name), **SHORT), factory=factory)
-    assert labels(tmp_path) == ["ERM by build", "Mine"]
-
-
 def test_runs_are_not_pooled_across_a_changed_default(tmp_path):
     for trial, default in enumerate([0.1, 0.2]):
 
@@ -139,17 +124,6 @@ def test_a_default_for_a_shared_key_shows_in_tables(tmp_path):
     dg.train(Mine, output_dir=tmp_path, **SHORT)
     row = collect(tmp_path).iloc[0]
     assert row.backbone == "digits_cnn" and "lr=0.25" in str(row.caveats)
-
-
-def test_an_edit_of_a_plugin_is_noticed(tmp_path, capsys):
-    options = {"algorithm": "Smoothed", "plugin": plugin(tmp_path), "dataset": "Debug28"}
-    train(tmp_path / "runs/0", **options)
-    plugin(tmp_path, SMOOTHED.replace("sum(losses)", "2 * sum(losses)"))
-    linecache.clearcache()  # as in a new process
-    train(tmp_path / "runs/0", **options)
-    assert "smoothed was edited after this run" in capsys.readouterr().err
-    train(tmp_path / "runs/1", trial_seed=1, **options)
-    assert "smoothed was edited between runs" in str(collect(tmp_path / "runs").caveats[0])
 
 
 def test_batches_number_the_training_images_and_the_steps(tmp_path):

@@ -15,12 +15,11 @@ import torch
 from safetensors.numpy import load_file
 
 from dgproto_algo.cli.main import main as dgproto
+from dgproto_algo.domainbed.standin.scripts.sweep import train_words
 from dgproto_algo.results import collect
-from dgproto_algo.spec.run import RunSpec
 from dgproto_algo.store.folder import RunFolder
 from sweeps.cli import main
 from sweeps.launchers import Options, local, on_slurm
-from sweeps.plan import train_flags
 from sweeps.task import Task
 from tests.support import EXAMPLES, forgetting_plugins, plugin, python
 
@@ -167,7 +166,7 @@ vary = {{ crash = [true, false], lr = [1e-3, 2e-3] }}"""
     last = max(tmp_path.glob("*/*/summary.json"), key=os.path.getmtime).parent
     args = json.loads((last / "run.json").read_text())["args"] | {"output_dir": str(tmp_path / "a")}
     threads = {"OMP_NUM_THREADS": 2, "MKL_NUM_THREADS": 2}
-    python("-m", "dgproto_algo", "train", *train_flags(RunSpec(**args)), cwd=tmp_path, env=threads)
+    python("-m", "dgproto_algo", "train", *train_words(args), cwd=tmp_path, env=threads)
     for name in ("selected.safetensors", "logits.safetensors"):
         assert (last / name).read_bytes() == (tmp_path / "a" / name).read_bytes()
 
@@ -282,7 +281,7 @@ def test_slurms_warning_signal_saves_and_hands_back_a_job_that_resumes(unbroken,
     pytest.importorskip("submitit")
     done = next(unbroken.glob("*/*-SelfAdaptive-*"))
     args = json.loads((done / "run.json").read_text())["args"] | {"output_dir": str(tmp_path)}
-    work = functools.partial(dgproto, ["train", *train_flags(RunSpec(**args))])
+    work = functools.partial(dgproto, ["train", *train_words(args)])
     job = on_slurm.Requeued(Task(work, RunFolder(tmp_path), threads=1, retries=0))
     requeued = []
 
@@ -323,7 +322,7 @@ def test_an_ensemble_follows_its_retrained_members(tmp_path, monkeypatch, capsys
     assert "0 of 1 ensembles scored" in run("status")
     monkeypatch.setattr("torch.manual_seed", lambda seed, set=torch.manual_seed: set(seed + 1))
     for args in commands:
-        dgproto(["train", *train_flags(RunSpec(**args))])
+        dgproto(["train", *train_words(args)])
     assert "0 of 1 ensembles scored" in run("status")
     assert "retrained" in " ".join(ensembles_row().caveats)
     output = run("launch")

@@ -1,11 +1,11 @@
 import csv
 import json
+from dataclasses import replace
 
 import pytest
 
 from dgproto_algo.cli.main import main as dgproto
 from dgproto_algo.reporting import paper
-from dgproto_algo.spec.run import RunSpec
 from dgproto_algo.workflows.ensemble import ensemble_name
 from sweeps.cli import main
 from sweeps.grid import load_grid, shipped_grids
@@ -17,7 +17,7 @@ MINIMAL = 'datasets = ["Debug28"]\nalgorithms = ["ERM", "ProtoCollab"]\ntrials =
 
 
 def plan_of(grid, overrides=(), **base):
-    return make_plan(load_grid(str(grid)), RunSpec(**base), dict(overrides))
+    return make_plan(load_grid(str(grid)), base, dict(overrides))
 
 
 @pytest.fixture
@@ -36,15 +36,15 @@ def test_our_copy_of_the_papers_figures_is_whole(shared):
 
 def pretend_to_run(plan):
     for job in plan.jobs.values():
-        write_run(job.folder.path, job.spec, job.hparams)
+        write_run(job.folder.path, job.spec)
     for path, jobs in plan.ensembles.items():
         members = [
-            {"run": f"../{job.name}", "args": job.spec.as_args(), "hparams": job.hparams}
+            {"run": f"../{job.name}", "args": job.spec.args, "hparams": job.spec.hparams}
             for job in jobs
         ]
-        config = RunSpec(**jobs[0].spec.as_args() | {"algorithm": ensemble_name(["ERM"], "eoa")})
+        spec = replace(jobs[0].spec, algorithm=ensemble_name(["ERM"], "eoa"))
         eoa = {"eoa": {"val_acc": 0.5, "id_acc": 0.5, "ood_acc": 0.5}}
-        write_run(path, config, jobs[0].hparams, members=members, selections=eoa)
+        write_run(path, spec, members=members, selections=eoa)
 
 
 @pytest.mark.slow
@@ -107,7 +107,7 @@ def test_identity_follows_settings_and_not_places_or_spellings(grid):
 def test_pairs_and_the_random_search(grid):
     jobs = plan_of(grid(MINIMAL + 'test_envs = "pairs"\nn_hparams = 2')).jobs.values()
     assert len(jobs) == 2 * 6 * 2 and all(job.spec.eval_all for job in jobs)
-    assert len({job.hparams["lr"] for job in jobs}) == 2
+    assert len({job.spec.hparams["lr"] for job in jobs}) == 2
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -190,7 +190,7 @@ def test_flags_that_narrow_or_flatten_a_grid(grid, capsys):
 def test_the_more_specific_setting_wins(grid, text, rates):
     top = MINIMAL + 'hparams = { noise_type = "pair", noise_rate = 0.1 }\n'
     jobs = plan_of(grid(top + text)).jobs.values()
-    assert sorted(job.hparams["noise_rate"] for job in jobs) == sorted(rates * 6)
+    assert sorted(job.spec.hparams["noise_rate"] for job in jobs) == sorted(rates * 6)
 
 
 @pytest.mark.parametrize("twice", ['"trials": 1, "trials": 2', '"vary": {"lr": [1], "lr": [2]}'])

@@ -12,6 +12,7 @@ from dgproto_algo.cli.main import main
 from dgproto_algo.data.feed import Feed
 from dgproto_algo.spec.catalog import ALGORITHMS
 from dgproto_algo.store.folder import RunFolder
+from dgproto_algo.store.record import RunRecord
 from dgproto_algo.training import preparation as run
 from dgproto_algo.training import speed
 from dgproto_algo.training.callbacks import cleaner
@@ -62,7 +63,7 @@ def test_one_of_domainbeds_algorithms_does_too(domainbed, options, tmp_path):
     ],
 )
 def test_labels_are_judged_before_they_can_be_memorised(pretrained, steps, expected, cleaned):
-    reopened = run.Run.reopen(RunFolder(cleaned[0]), cleaned[1], None)
+    reopened = run.Run.reopen(RunRecord.read(RunFolder(cleaned[0])), None)
     hparams = reopened.hparams | {"backbone": "resnet18", "clean_rounds": 4}
     hparams |= {"pretrained": pretrained}
     assert cleaner.round_steps(hparams, steps, reopened.splits) == expected
@@ -102,15 +103,16 @@ def test_true_labels_the_rate_and_other_splits_play_no_part(
 ):
     original = run.Run.prepare
 
-    def blinded(config, hparams, **more):
-        whole = original(config, hparams, **more)
+    def blinded(spec, data):
+        whole = original(spec, data)
+        hparams = spec.hparams | {"noise_type": "none", "noise_rate": 0}
         seen, pixels = cleaner.training_images(whole.splits), np.zeros_like(whole.data.pixels)
         pixels[seen] = whole.data.pixels[seen]
         labels = np.zeros_like(whole.splits.labels)
         labels[seen] = whole.splits.labels[seen]
         return dataclasses.replace(
             whole,
-            hparams=hparams | {"noise_type": "none", "noise_rate": 0},
+            spec=dataclasses.replace(whole.spec, hparams=hparams),
             data=dataclasses.replace(whole.data, pixels=pixels, labels=0 * labels),
             splits=dataclasses.replace(whole.splits, labels=labels),
         )

@@ -5,8 +5,8 @@ import timm
 from safetensors.torch import save_file
 
 from dgproto_algo.cli.main import main
-from dgproto_algo.training import inputs
 from dgproto_algo.training.loop import Trainer
+from dgproto_algo.training.preparation import Run
 from tests.support import train, train_flags
 
 
@@ -33,8 +33,7 @@ def test_weights_replaced_while_the_data_loads_are_refused(folders, tmp_path, mo
         save_file(timm.create_model("test_resnet").state_dict(), tmp_path / "w.safetensors")
 
     write_weights()
-    load = inputs.load_dataset
-    monkeypatch.setattr(inputs, "load_dataset", lambda *a, **k: (load(*a, **k), write_weights())[0])
+    monkeypatch.setattr(Run, "check_batch_fits", lambda run: write_weights())
     hparams = {"backbone": "test_resnet", "weights": str(tmp_path / "w.safetensors")}
     words = train_flags(tmp_path / "run", hparams, dataset="Folders", data_dir=folders)
     assert main(["train", *words]) == 2 and "changed while" in capsys.readouterr().err

@@ -43,7 +43,7 @@ def follow(losses, every=10):
         history.append(model.weight.data.normal_().clone())
         swad.sum.add()
         if step % every == 0:
-            swad.at_checkpoint(step, losses[step // every])
+            swad.on_checkpoint({"step": step, "val_loss": losses[step // every]})
             valley = swad.valley
             held = max(held, len([*valley.window, *filter(None, [valley.valley, valley.pending])]))
     return swad, torch.stack(history), held
@@ -184,7 +184,7 @@ def test_batch_norm_that_is_not_frozen_is_refreshed(tmp_path):
 def test_without_tolerance_to_spare_the_valley_reaches_no_further_back():
     swad = Swad(torch.nn.Linear(1, 1), SETTINGS | {"n_tolerance": 3})
     for step, loss in enumerate([1.2, 1.15, 1.1, 1, 1.1, 1.2]):
-        swad.at_checkpoint(step, loss)
+        swad.on_checkpoint({"step": step, "val_loss": loss})
     assert swad.choice().facts["steps"] == [3, 5]
 
 
@@ -203,15 +203,16 @@ def test_the_moving_average_takes_every_step_from_its_start_and_live_statistics(
         seen.append((norm.weight.item(), norm.running_mean.item()))
         return len(seen)
 
-    assert average.choice(0).facts == {"steps": [0, 0], "started": False}
+    average.trainer = types.SimpleNamespace(step=0, validation_accuracy=validate)
+    assert average.choice().facts == {"steps": [0, 0], "started": False}
     for step in range(5):
         average.before_step(step)
         norm.weight.data.fill_(step)
         norm.running_mean.fill_(10 * step)
         average.sum.add()
-        average.at_checkpoint(step, model, validate)
+        average.on_checkpoint({"step": step})
     assert seen == [(2, 20), (2.5, 25), (3, 30)] and norm.weight.item() == 4
-    assert average.choice(4).facts == {"steps": [2, 4], "started": True}
+    assert average.choice().facts == {"steps": [2, 4], "started": True}
 
 
 @pytest.mark.parametrize(("count", "mean"), [(3, 1), (500, 49.5)])

@@ -1,5 +1,6 @@
 """`dgproto_algo.train`, as a notebook calls it."""
 
+import json
 import random
 import signal
 import sys
@@ -10,7 +11,6 @@ import pytest
 import torch
 
 import dgproto_algo as dg
-from dgproto_algo.store.record import Selection, Summary
 from tests.support import NOISE, train
 
 FLAGS = {"algorithm": "ProtoCollab", "steps": 6, "checkpoint_freq": 2, "device": "cpu"}
@@ -31,8 +31,7 @@ def test_it_is_the_command_and_leaves_the_process_as_it_was(tmp_path):
     assert result.summary["selections"] == command["selections"]
     assert dg.train(output_dir=tmp_path / "a", hparams=hparams, test_envs=[1], **FLAGS) == result
     assert result.model(torch.zeros(2, 1, 28, 28)).shape == (2, 10)
-    assert result.summary.keys() - {"format"} == Summary.__required_keys__
-    assert result.summary["selections"]["iid"].keys() - {"step"} == Selection.__required_keys__
+    assert result.summary == json.loads((tmp_path / "a" / "summary.json").read_text())
 
 
 def test_threads_get_the_results_and_the_logs_of_runs_by_themselves(tmp_path):

@@ -13,6 +13,7 @@ import dgproto_algo as dg
 from dgproto_algo.cli.main import main
 from dgproto_algo.results import collect
 from dgproto_algo.store.folder import RunFolder
+from dgproto_algo.store.record import RunRecord
 from dgproto_algo.training.preparation import Run
 from sweeps.cli import main as sweeps
 from tests.detection.support import clusters, corrupted
@@ -131,7 +132,7 @@ def test_bad_arrays_are_refused(features, labels, message):
 
 
 def parts_of(folder):
-    run = Run.reopen(RunFolder(folder), json.loads((folder / "summary.json").read_text()), None)
+    run = Run.reopen(RunRecord.read(RunFolder(folder)), None)
     return {
         run.data.paths[image]: (part, run.data.classes[run.splits.labels[image]])
         for part, images in run.splits.parts.items()

@@ -45,7 +45,7 @@ def test_the_ensemble_sums_the_averaged_models_logits(runs, tmp_path):
 @pytest.mark.parametrize(
     ("names", "output", "cause"),
     [
-        (["0", "other trial"], "new", "differ in trial_seed"),
+        (["0", "other trial"], "new", "differ in --trial_seed"),
         (["0", "plain"], "new", "no eoa model"),
         (["0", "0"], "new", "repeats"),
         (["0", "missing"], "new", "not a finished run"),

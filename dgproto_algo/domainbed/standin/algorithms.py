@@ -1,8 +1,8 @@
 """Our algorithms, looked up as in DomainBed."""
 
 from dgproto_algo.algorithms.base import Algorithm
-from dgproto_algo.algorithms.base import algorithm_class as get_algorithm_class
 from dgproto_algo.spec import catalog
+from dgproto_algo.spec.registry import algorithm_class as get_algorithm_class
 
 ALGORITHMS = list(catalog.ALGORITHMS)
 

@@ -1,17 +1,22 @@
 """The hooks by which anything joins the training loop."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from dgproto_algo.algorithms.base import Terms
-from dgproto_algo.hparams.spec import Hparams
+from dgproto_algo.hparams.spec import Hparams, Role
+from dgproto_algo.spec.code import names_used
 from dgproto_algo.spec.owners import Defaults
 from dgproto_algo.store.folder import Record
 from dgproto_algo.training.weights import Weights
 
 if TYPE_CHECKING:
     from dgproto_algo.training.loop import Trainer
+
+# The hooks that are there to watch a run, but come early enough to change it.
+_WATCHING = ("__init__", "on_start", "after_step", "on_checkpoint", "on_log")
 
 
 @dataclass(frozen=True)
@@ -42,25 +47,42 @@ class Callback:
         switch: the hyper-parameter that turns it on: its name, unless it sets another, or None.
         defaults: its other hyper-parameters, as for an algorithm.
         revision: raise it whenever a change moves the results.
+        changes_training: if not, it gives a method no row of its own. Unless it says, it does if
+            it acts within the steps, or if its code reaches for the model or the feed.
     """
 
     name: ClassVar[str]
     switch: ClassVar[str | None]
     defaults: ClassVar[Defaults] = ()
     revision: ClassVar[int] = 1
+    changes_training: ClassVar[bool | None] = None
     trainer: "Trainer"
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         cls.name = vars(cls).get("name", cls.__name__.lower())
         cls.switch = vars(cls).get("switch", cls.name)
+        cls.changes_training = vars(cls).get("changes_training")
 
     def __init__(self, model: Any, hparams: Hparams) -> None:
         self.model, self.hparams = model, hparams
 
     @classmethod
-    def for_trainer(cls, trainer: "Trainer") -> Self:
-        return cls(trainer.algorithm, trainer.run.hparams)
+    @functools.cache
+    def role(cls) -> Role:
+        """Return the role of its keys and its code in a run's identity."""
+
+        def overrides(*hooks: str) -> bool:
+            return any(getattr(cls, hook) is not getattr(Callback, hook) for hook in hooks)
+
+        changes_training = cls.changes_training
+        if changes_training is None:
+            hooks = [getattr(cls, hook) for hook in _WATCHING]
+            touches = any(names_used(hook) & {"model", "algorithm", "feed"} for hook in hooks)
+            changes_training = touches or overrides("before_step", "in_step", "should_stop")
+        if changes_training:
+            return Role.CALLBACK
+        return Role.AVERAGING if overrides("choice") else Role.OUTPUT
 
     @classmethod
     def checked_hparams(cls, hparams: Hparams) -> Hparams:
@@ -105,11 +127,3 @@ class Callback:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
-
-    def state(self) -> dict[str, Any]:
-        """The older name of :meth:`state_dict`."""
-        return self.state_dict()
-
-    def restore(self, state: dict[str, Any]) -> None:
-        """The older name of :meth:`load_state_dict`."""
-        self.load_state_dict(state)

@@ -13,6 +13,7 @@ from dgproto_algo.training.weights import Best
 class BestCheckpoint(Callback, Best):
     name = "best"
     switch = None
+    changes_training = False
 
     def on_start(self) -> None:
         Best.__init__(self)

@@ -2,22 +2,24 @@
 
 import dataclasses
 import math
-from typing import Any, Self
+from typing import Any
 
+import numpy as np
+import torch
+
+from dgproto_algo.algorithms.base import check_finite
 from dgproto_algo.backbones import starts_pretrained
-from dgproto_algo.data.feed import Feed
-from dgproto_algo.data.splits import Splits, training_images
-from dgproto_algo.detection import REVISION, Flags
+from dgproto_algo.data.splits import Splits, training_images, verifiable
+from dgproto_algo.detection import REVISION, Flags, detect
+from dgproto_algo.detection.truth import precision_and_recall
 from dgproto_algo.hparams.spec import FLAG, Hparam, Hparams, integer, one_of
 from dgproto_algo.spec.registry import register_callback
 from dgproto_algo.store.folder import Record
 from dgproto_algo.store.tensors import save_tensors
 from dgproto_algo.training.callbacks.base import Callback
-from dgproto_algo.training.evaluation import Evaluator
-from dgproto_algo.training.loop import Trainer
-from dgproto_algo.training.preparation import backbone_of
+from dgproto_algo.training.evaluation import feature_extractor
+from dgproto_algo.training.preparation import Run, backbone_of
 from dgproto_algo.training.weights import StepSum, trainable, using_weights
-from dgproto_algo.workflows.suspects import detection, verdict_of
 
 _ROUND_TEXT = "step {step:>5}  cleaning flagged {flagged} labels, and replaced {relabelled} of them"
 
@@ -33,13 +35,32 @@ def round_steps(hparams: Hparams, steps: int, splits: Splits) -> list[int]:
     return sorted({first + index * (steps - first) // rounds for index in range(rounds)})
 
 
+def flag_training_labels(run: Run, features: torch.Tensor) -> Flags:
+    """Flag the source domains' training labels, as the run sees them, by their images' features."""
+    check_finite({"the model that checks the labels": features.mean().item()})
+    splits, data = run.splits, run.data
+    images, parts = training_images(splits), splits.of_sources("in")
+    groups = None if data.groups is None else torch.from_numpy(data.groups[images])
+    domains = torch.cat([torch.full((len(splits.parts[part]),), part[0]) for part in parts])
+    labels = torch.from_numpy(splits.labels[images])
+    return detect(features, labels, domains, len(data.classes), groups)
+
+
+def against_truth(run: Run, flags: Flags) -> Record:
+    """Return the flags' precision, recall and F1 for labels known to be wrong, if any are."""
+    images = training_images(run.splits)
+    known = np.isin(images, verifiable(images, run.data))
+    wrong = (run.splits.labels[images] != run.data.truth[images])[known]
+    return precision_and_recall(flags.flagged.numpy()[known], wrong)
+
+
 @register_callback
 class Cleaner(Callback):
-    """Judges every training label anew in each round, by the weights averaged since the last one.
+    """Checks every training label anew in each round, by the weights averaged since the last one.
 
     Attributes:
         rounds: the step, and the numbers of flagged and of relabelled images, of each so far.
-        verdict: the latest round's.
+        flags: the latest round's.
     """
 
     switch = "clean_labels"
@@ -48,81 +69,68 @@ class Cleaner(Callback):
         Hparam("clean_labels", False, FLAG,
                "Find wrong training labels, and stop training on them."),
         Hparam("clean_rounds", 4, integer(1, 10**6),
-               "How often labels are judged, evenly over the run. A frozen backbone judges once."),
+               "How often labels are checked, evenly over the run; once on a frozen backbone."),
         Hparam("clean_action", "drop", one_of("drop", "relabel"),
                "`relabel` keeps a flagged image under its suggested label, if that is 90% sure."),
     )  # fmt: skip
 
-    def __init__(
-        self, model: Any, feed: Feed, splits: Splits, hparams: Hparams, steps: int
-    ) -> None:
-        super().__init__(model, hparams)
-        self.feed, self.splits = feed, splits
-        unchanging = backbone_of(model).all_frozen
-        self.steps = [0] if unchanging else round_steps(hparams, steps, splits)
-        self.relabels = hparams["clean_action"] == "relabel"
-        self.sum = StepSum(trainable(model))
-        self.rounds: list[Record] = []
-        self.verdict: Flags | None = None
-
-    @classmethod
-    def for_trainer(cls, trainer: Trainer) -> Self:
-        run = trainer.run
-        return cls(trainer.algorithm, trainer.feed, run.splits, run.hparams, trainer.steps)
-
     @classmethod
     def checked_hparams(cls, hparams: Hparams) -> Hparams:
         """Put keys without an effect at their defaults, so that equal runs share a row."""
-        idle = [] if hparams["clean_labels"] else ["clean_rounds", "clean_action"]
-        idle += ["clean_rounds"] * (hparams["freeze_until"] == "all")
-        return hparams | {h.name: h.default for h in cls.defaults if h.name in idle}
+        idle = {
+            "clean_action": not hparams["clean_labels"],
+            "clean_rounds": not hparams["clean_labels"] or hparams["freeze_until"] == "all",
+        }
+        return hparams | {h.name: h.default for h in cls.defaults if idle.get(h.name)}
 
     @classmethod
     def revisions(cls) -> dict[str, list[int]]:
         return {"judge": [cls.revision]}
 
+    def on_start(self) -> None:
+        self.run = self.trainer.run
+        self.steps = round_steps(self.hparams, self.trainer.steps, self.run.splits)
+        if backbone_of(self.model).all_frozen:
+            self.steps = [0]
+        self.relabels = self.hparams["clean_action"] == "relabel"
+        self.sum = StepSum(trainable(self.model))
+        self.rounds: list[Record] = []
+        self.flags: Flags | None = None
+
     def before_step(self, step: int) -> None:
-        if self.due(step):
-            self.trainer.print(_ROUND_TEXT.format(**self.clean(step, self.trainer.evaluator)))
+        """Detect first, and only then change any state: a signal may cut the detection short."""
+        if step not in self.steps[len(self.rounds) :]:
+            return
+        parts, extract = self.run.splits.of_sources("in"), feature_extractor(self.model)
+        with using_weights(self.model, self.sum.mean(step - 1) if step else {}):
+            features = self.trainer.evaluator.apply(extract, self.model, parts)
+        self._apply(flags := flag_training_labels(self.run, features))
+        self.sum.restart(step)
+        flagged, relabelled = int(flags.flagged.sum()), int((flags.sure & self.relabels).sum())
+        self.rounds.append({"step": step, "flagged": flagged, "relabelled": relabelled})
+        self.trainer.print(_ROUND_TEXT.format(**self.rounds[-1]))
 
     def in_step(self) -> None:
         self.sum.add()
 
     def on_end(self, summary: Record) -> None:
-        if self.verdict:
-            run = self.trainer.run
-            save_tensors(run.folder, run.folder.verdict, vars(self.verdict))
-            summary["cleaning"] = {"rounds": self.rounds, **detection(run, self.verdict)}
+        if self.flags:
+            save_tensors(self.run.folder, self.run.folder.verdict, vars(self.flags))
+            summary["cleaning"] = {"rounds": self.rounds, **against_truth(self.run, self.flags)}
 
-    def due(self, step: int) -> bool:
-        return step in self.steps[len(self.rounds) :]
-
-    def clean(self, step: int, evaluator: Evaluator) -> Record:
-        """Judge first, and only then change any state: a signal may cut the judging short."""
-        with using_weights(self.model, self.sum.mean(step - 1) if step else {}):
-            self.verdict = verdict = verdict_of(self.model, evaluator)
-        self.sum.restart(step)
-        self._apply(verdict)
-        counts = {
-            "flagged": verdict.flagged.sum(),
-            "relabelled": verdict.sure.sum() * self.relabels,
-        }
-        self.rounds.append({"step": step} | {name: int(count) for name, count in counts.items()})
-        return self.rounds[-1]
-
-    def _apply(self, verdict: Flags) -> None:
-        images, labels = training_images(self.splits), self.splits.labels.copy()
-        relabelled = (verdict.sure & self.relabels).numpy()
-        labels[images[relabelled]] = verdict.suggested.numpy()[relabelled]
-        self.feed.train_on(labels, dropped=images[verdict.flagged.numpy() & ~relabelled])
+    def _apply(self, flags: Flags) -> None:
+        self.flags, splits = flags, self.run.splits
+        images, labels = training_images(splits), splits.labels.copy()
+        relabelled = (flags.sure & self.relabels).numpy()
+        labels[images[relabelled]] = flags.suggested.numpy()[relabelled]
+        self.trainer.feed.train_on(labels, dropped=images[flags.flagged.numpy() & ~relabelled])
 
     def state_dict(self) -> dict[str, Any]:
-        verdict = self.verdict and dataclasses.asdict(self.verdict)
-        return {"sum": self.sum.state(), "rounds": self.rounds, "verdict": verdict}
+        flags = self.flags and dataclasses.asdict(self.flags)
+        return {"sum": self.sum.state(), "rounds": self.rounds, "verdict": flags}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.sum.restore(state["sum"])
         self.rounds = state["rounds"]
         if state["verdict"]:
-            self.verdict = Flags(**{name: t.cpu() for name, t in state["verdict"].items()})
-            self._apply(self.verdict)
+            self._apply(Flags(**{name: t.cpu() for name, t in state["verdict"].items()}))

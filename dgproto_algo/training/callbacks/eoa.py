@@ -1,6 +1,6 @@
 """The moving average of EoA (Arpit et al., 2021)."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -22,6 +22,7 @@ class MovingAverage(Callback):
     """
 
     name = "eoa"
+    changes_training = False
     defaults = (
         Hparam("eoa", False, FLAG, "Also report the best moving average of the weights."),
         Hparam("eoa_start", 100, integer(0), "The first step in the moving average."),
@@ -50,28 +51,21 @@ class MovingAverage(Callback):
         self.sum.add()
 
     def on_checkpoint(self, row: Mapping[str, Any]) -> dict[str, float]:
-        accuracy = self.at_checkpoint(row["step"], self.model, self.trainer.validation_accuracy)
-        return {} if accuracy is None else {"eoa_val_acc": accuracy}
-
-    def at_checkpoint(
-        self, step: int, model: nn.Module, validate: Callable[[], float]
-    ) -> float | None:
-        """Return the average's accuracy. Calling this again for the same step changes nothing."""
-        if step < self.start:
-            return None
+        """Calling this again for the same step, as after a signal, changes nothing."""
+        if (step := row["step"]) < self.start:
+            return {}
         if self.sum.first <= step:
             self.total = merged(self.total, self.sum.close(step))
         assert self.total is not None
-        with using_weights(model, self.total.mean):
-            accuracy = validate()
-            self.best.offer(accuracy, step, model)
-        return accuracy
+        with using_weights(self.model, self.total.mean):
+            accuracy = self.trainer.validation_accuracy()
+            self.best.offer(accuracy, step, self.model)
+        return {"eoa_val_acc": accuracy}
 
-    def choice(self, last_step: int | None = None) -> Choice:
+    def choice(self) -> Choice:
         if self.total is None:
-            last_step = self.trainer.step if last_step is None else last_step
             caveat(NO_AVERAGE, f"; eoa_start is {self.start}")
-            return Choice({}, {"steps": [last_step, last_step], "started": False})
+            return Choice({}, {"steps": [self.trainer.step] * 2, "started": False})
         return Choice(self.best.weights, {"steps": [self.start, self.best.step], "started": True})
 
     def state_dict(self) -> dict[str, Any]:

@@ -7,20 +7,28 @@ from torch import nn
 
 from dgproto_algo.caveats import NO_VALLEY, caveat
 from dgproto_algo.errors import UserError, warn
-from dgproto_algo.hparams.spec import FLAG, NON_NEGATIVE, Hparam, Hparams, Variant, integer, one_of
+from dgproto_algo.hparams.spec import (
+    FLAG,
+    NON_NEGATIVE,
+    Hparam,
+    Hparams,
+    Role,
+    Variant,
+    integer,
+    one_of,
+)
 from dgproto_algo.spec.registry import register_callback
 from dgproto_algo.training.callbacks.base import Callback, Choice
 from dgproto_algo.training.callbacks.valley import LossValley
-from dgproto_algo.training.weights import (
-    StepSum,
-    trainable,
-)
+from dgproto_algo.training.weights import StepSum, trainable
 
 
 @register_callback
 class Swad(Callback):
+    changes_training = False
     defaults = (
-        Hparam("swad", False, FLAG, "Also report the weights averaged over the loss valley."),
+        Hparam("swad", False, FLAG, "Also report the weights averaged over the loss valley.",
+               role=Role.OUTPUT),
         Hparam("n_converge", 3, integer(1),
                "The valley starts at the first evaluation that is the lowest of this many."),
         Hparam("n_tolerance", 6, integer(1),
@@ -31,7 +39,8 @@ class Swad(Callback):
         Hparam("swad_loss", "ce", one_of("ce", "error"),
                "The validation loss: cross-entropy or, for noisy labels, 1 − accuracy."),
         Hparam("swad_stop", False, FLAG,
-               "Stop when the valley ends. `iid` and `last` then come from a shorter run."),
+               "Stop when the valley ends. `iid` and `last` then come from a shorter run.",
+               role=Role.SHARED),
     )  # fmt: skip
 
     def __init__(self, model: nn.Module, hparams: Hparams) -> None:
@@ -53,11 +62,9 @@ class Swad(Callback):
             self.sum.add()
 
     def on_checkpoint(self, row: Mapping[str, Any]) -> None:
-        self.at_checkpoint(row["step"], 1 - row["val_acc"] if self.by_error else row["val_loss"])
-
-    def at_checkpoint(self, step: int, val_loss: float) -> None:
         if not self.valley.ended:
-            self.valley.add(self.sum.close(step), val_loss)
+            loss = 1 - row["val_acc"] if self.by_error else row["val_loss"]
+            self.valley.add(self.sum.close(row["step"]), loss)
 
     def should_stop(self) -> bool:
         return self.valley.ended and self.hparams["swad_stop"]

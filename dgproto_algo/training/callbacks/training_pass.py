@@ -20,5 +20,5 @@ class TrainingPasses(Callback):
 
     def _training_pass(self, function: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
         trainer, splits = self.trainer, self.trainer.run.splits
-        outputs = trainer.evaluator.outputs(self.model, splits.of_sources("in"), function)
+        outputs = trainer.evaluator.apply(function, self.model, splits.of_sources("in"))
         return outputs, torch.from_numpy(trainer.feed.labels[training_images(splits)])

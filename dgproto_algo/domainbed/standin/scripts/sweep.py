@@ -4,21 +4,20 @@ import argparse
 import shlex
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from dgproto_algo.cli.main import Parser
-from dgproto_algo.cli.options import OneHparams, add_plugin_argument
+from dgproto_algo.cli.options import OneHparams, add_flags, given_flags
 from dgproto_algo.errors import UserError, exit_code_of
 from dgproto_algo.spec.catalog import ALGORITHMS, DATASETS
+from dgproto_algo.spec.flags import absolute
 from dgproto_algo.spec.resolve import parse_overrides
-from dgproto_algo.spec.run import RunSpec
-from sweeps.cli import absolute
 from sweeps.grid import Block
 from sweeps.launch import describe, launch
 from sweeps.launchers import Options
-from sweeps.plan import make_plan, train_flags
+from sweeps.plan import make_plan
 from sweeps.status import job_status
 
 _BENCHMARKS = [
@@ -45,36 +44,29 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--output_dir", required=True)
     add("--data_dir", required=True)
     add("--command_launcher", required=True, choices=_LAUNCHERS)
-    for name, default in {
-        "n_hparams_from": 0,
-        "n_hparams": 20,
-        "n_trials": 3,
-        "steps": None,
-    }.items():
+    for name, default in {"n_hparams_from": 0, "n_hparams": 20, "n_trials": 3}.items():
         add(f"--{name}", type=int, default=default)
     add("--seed", type=int, help="has no effect, as in DomainBed")
-    add("--task", default="domain_generalization")
     add("--hparams", action=OneHparams)
-    add("--holdout_fraction", type=float, default=0.2)
     add("--single_test_envs", action="store_true")
     add("--skip_confirmation", action="store_true")
-    add_plugin_argument(parser)
+    add_flags(parser, "steps", "task", "holdout_fraction", "plugin")
     args = parser.parse_args(argv)
     return exit_code_of(lambda: _run(args))
 
 
 def _run(args: argparse.Namespace) -> int:
-    names = ("n_hparams_from", "n_hparams", "steps", "task", "holdout_fraction")
     block = Block(
         args.datasets,
         args.algorithms,
         trials=args.n_trials,
-        plugins=getattr(args, "plugin", []),
         test_envs="each" if args.single_test_envs else "pairs",
-        **{name: getattr(args, name) for name in names},
+        n_hparams=args.n_hparams,
+        n_hparams_from=args.n_hparams_from,
     )
-    base = RunSpec(output_dir=str(absolute(args.output_dir)), data_dir=absolute(args.data_dir))
-    plan = make_plan([block], base, parse_overrides(args.hparams))
+    flags = given_flags(args, "steps", "task", "holdout_fraction", "plugin")
+    flags |= {"output_dir": absolute(args.output_dir), "data_dir": absolute(args.data_dir)}
+    plan = make_plan([block], flags, parse_overrides(args.hparams))
     print(describe(plan))
     if args.command == "delete_incomplete":
         broken = [j for j in plan.jobs.values() if job_status(j).state in ("cut off", "failed")]
@@ -86,11 +78,22 @@ def _run(args: argparse.Namespace) -> int:
         return 0
     if args.command_launcher == "dummy":
         for job in plan.jobs.values():
-            print(shlex.join(["dgproto", "train", *train_flags(job.spec)]))
+            print(shlex.join(["dgproto", "train", *train_words(job.spec.args)]))
         return 0
     return launch(
-        plan, Options(output_dir=Path(base.output_dir), **_LAUNCHERS[args.command_launcher])
+        plan, Options(output_dir=Path(flags["output_dir"]), **_LAUNCHERS[args.command_launcher])
     )
+
+
+def train_words(args: Mapping[str, Any]) -> list[str]:
+    """Return the arguments of ``dgproto train``. Values follow ``=``, so none passes for a flag."""
+    args = dict(args)
+    words = ["--test_envs", *map(str, args.pop("test_envs") or ["none"])]
+    for name, value in args.items():
+        for each in value if isinstance(value, list) else [value]:
+            if each is not None and each is not False:
+                words.append(f"--{name}" if each is True else f"--{name}={each}")
+    return words
 
 
 def _confirmed(args: argparse.Namespace, question: str) -> bool:

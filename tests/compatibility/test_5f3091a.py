@@ -1,4 +1,4 @@
-"""What each release wrote still opens. The `write_*.py` files describe the archives."""
+"""What `5f3091a` wrote still opens. `write_5f3091a.py` describes the archive."""
 
 import json
 import tarfile
@@ -21,9 +21,9 @@ from tests.support import contents, read_csv
 FIGURES = ("label", "selection", "metric", "domain", "mean", "n", "vs_erm", "recipe", "method")
 
 
-@pytest.fixture(params=["5f3091a"])
-def released(request, tmp_path):
-    with tarfile.open(Path(__file__).with_name(f"{request.param}.tar.xz")) as archive:
+@pytest.fixture
+def released(tmp_path):
+    with tarfile.open(Path(__file__).with_name("5f3091a.tar.xz")) as archive:
         archive.extractall(tmp_path, filter="data")
     return tmp_path
 

@@ -1,0 +1,158 @@
+"""One run of the built-in runner, from its specification to its closing table."""
+
+import contextlib
+import json
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from dgproto_algo import __version__
+from dgproto_algo.algorithms.base import Trainable
+from dgproto_algo.caveats import recording_caveats
+from dgproto_algo.data import augment
+from dgproto_algo.data.feed import Feed
+from dgproto_algo.data.splits import changed_labels
+from dgproto_algo.errors import UserError, explaining_memory, some, warn
+from dgproto_algo.machine import keep_freed_memory
+from dgproto_algo.spec.code import ignoring_state
+from dgproto_algo.spec.run import RunSpec
+from dgproto_algo.store import migrate
+from dgproto_algo.store.folder import RunFolder
+from dgproto_algo.store.record import RunRecord, stored_spec
+from dgproto_algo.store.tensors import load_state
+from dgproto_algo.training.console import teed_console
+from dgproto_algo.training.devices import choose_device
+from dgproto_algo.training.features import use_cached_features
+from dgproto_algo.training.finish import finish
+from dgproto_algo.training.log import tensorboard_writer_class
+from dgproto_algo.training.loop import Trainer
+from dgproto_algo.training.precision import advise_on_precision, using_precision, with_precision
+from dgproto_algo.training.preparation import Run, backbone_of, file_digest, load_data
+from dgproto_algo.training.resume import Stopped, random_state, restore_random_state
+from dgproto_algo.training.speed import check_switches, keep_compiled_code
+
+# Runs share the random generators and the console, so those of several threads take turns.
+_TURN = threading.RLock()
+
+
+@explaining_memory()
+def execute(
+    spec: RunSpec, algorithm: type, objects: Any = None, begun: Sequence[RunSpec] = ()
+) -> RunRecord:
+    """Train or resume the run, unless its folder has it finished."""
+    device = choose_device(spec.device)
+    spec = with_precision(spec, device, stored_spec(RunFolder(spec.output_dir)))
+    check_switches(spec, device)
+    file_digest(spec.hparams["weights"])  # refuse a missing file before any image is decoded
+    if spec.compile:
+        keep_compiled_code(spec)
+    if device.type == "cpu":
+        keep_freed_memory()
+    if spec.tensorboard:
+        tensorboard_writer_class()
+    with _TURN, _global_state_kept(), teed_console() as (out, err), recording_caveats():
+        print(f"Harness: dgproto {__version__}'s built-in runner, on {device}")
+        run = Run.prepare(spec, load_data(spec, objects)).with_code(algorithm, begun)
+        if record := _already_finished(run):
+            return record
+        run.check_batch_fits()
+        with ignoring_state(spec.parts(algorithm).values()):
+            model, feed = run.build(algorithm, device)
+            with run.folder.locked():
+                if record := _already_finished(run):  # another process may just have finished it
+                    return record
+                run.folder.write_json(run.folder.settings, run.spec.as_json())
+                out.attach(run.folder.out)
+                err.attach(run.folder.err)
+                _introduce(run, model)
+                record = _train_to_end(_trainer(run, model, feed))
+                print(f"\n{record.closing_table()}\nSaved in {run.folder.path}")
+    return record
+
+
+@contextlib.contextmanager
+def _global_state_kept() -> Iterator[None]:
+    """Leave the caller's random generators and PyTorch's switches as they were."""
+    cpu, cudnn = torch.device("cpu"), torch.backends.cudnn
+    generators = random_state(cpu)
+    switches = cudnn.deterministic, cudnn.benchmark
+    try:
+        with torch.enable_grad(), using_precision("default"):
+            yield
+    finally:
+        restore_random_state(generators, cpu)
+        cudnn.deterministic, cudnn.benchmark = switches
+
+
+def _already_finished(run: Run) -> RunRecord | None:
+    if record := run.finished():
+        if run.folder.resume.exists():
+            run.folder.resume.unlink(missing_ok=True)
+        if revisions := run.other_revisions(record):
+            warn(f"this run is of {revisions}; choose another --output_dir to retrain it")
+        print(f"{run.folder.path} is already finished.\n\n{record.closing_table()}")
+    return record
+
+
+def _introduce(run: Run, algorithm: Trainable) -> None:
+    data, hparams = run.data, run.hparams
+    domains = [
+        f"{name} ({size}{', held out' if env in run.splits.held_out else ''})"
+        for env, (name, size) in enumerate(zip(data.domains, data.sizes, strict=True))
+    ]
+    print(f"Algorithm: {run.spec.algorithm}")
+    print(f"Backbone: {backbone_of(algorithm).origin}")
+    print(f"Data: {run.spec.dataset}, {', '.join(domains)}")
+    print(f"Classes ({len(data.classes)}): {some(data.classes, 12)}")
+    if run.spec.fixes:
+        names, fixes = [*data.classes, ""], data.fixes.items()
+        applied = [(data.name_of(image), names[label]) for image, (_, label) in fixes]
+        run.folder.write_csv(run.folder.fixes, ("path", "label"), applied)
+        relabelled = sum(old != new >= 0 for _, (old, new) in fixes)
+        print(f"Fixes: {relabelled} relabelled, {(~data.kept).sum()} dropped")
+    if hparams["noise_rate"]:
+        rows = changed_labels(run.splits, data)
+        run.folder.write_noise(rows)
+        print(f"Noise: {hparams['noise_type']} at {hparams['noise_rate']}, {len(rows)} changed")
+    if (crop := run.spec.revisions.get("crop")) and crop != [augment.REVISION]:
+        print(f"Crop: of revision {crop[0]}, with which this run or its sweep began")
+    print(f"Hyper-parameters: {json.dumps(hparams, ensure_ascii=False)}")
+    algorithm.warn_of_idle_losses()
+
+
+def _trainer(run: Run, algorithm: Trainable, feed: Feed) -> Trainer:
+    """Return the trainer, at the saved step if there is one."""
+    state = None
+    if not algorithm.resumable:
+        print("DomainBed's own algorithms cannot resume: a run that is cut off starts over")
+    elif run.folder.resume.exists():
+        try:
+            state = load_state(run.folder.resume, str(feed.images.device))
+        except UserError as error:
+            raise UserError(f"{error}; delete that file to start the run over") from error
+        # Features must come from the saved frozen layers, which a new start need not repeat.
+        algorithm.load_state_dict(state["model"])
+    use_cached_features(run, algorithm, feed)
+    advise_on_precision(run.spec, backbone_of(algorithm), feed.images.device)
+    trainer = Trainer(run, algorithm, feed)
+    if state is not None:
+        trainer.restore(migrate.resume_state(state, run.spec))
+        print(f"Resuming after step {trainer.step}")
+    return trainer
+
+
+def _train_to_end(trainer: Trainer) -> RunRecord:
+    with trainer.stop.listening(), contextlib.ExitStack() as ending:
+        for callback in trainer.callbacks:
+            ending.callback(callback.close)
+        try:
+            trainer.train()
+            return finish(trainer)
+        except Stopped as stop:
+            if not trainer.resumable:
+                raise Stopped(stop.number, "; this algorithm will start over") from None
+            trainer.save()
+            outcome = f"; saved after step {trainer.step}, and the same command resumes"
+            raise Stopped(stop.number, outcome) from None
