@@ -8,7 +8,7 @@ import contextlib
 import hashlib
 import inspect
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cached_property
 from types import FunctionType, ModuleType
 from typing import Any
@@ -19,6 +19,7 @@ from dgproto_algo.spec.syntax import instructions, nested, normal_form
 
 # A run records the hyper-parameters themselves, and the role that a callback declares.
 _NOT_CODE = ("defaults", "changes_training", "_abc_impl")
+_UNSET = "unset"
 _GENERATORS = ("Generator", "Random", "RandomState")  # unseeded ones differ in every process
 
 _same: dict[str, str] = {}  # the old digest, by the new one
@@ -52,11 +53,15 @@ def plugin_digests(parts: Iterable[Any]) -> dict[str, str]:
     return code_digests({public_name(_module_of(part)): part for part in parts})
 
 
-def names_used(function: Any) -> set[str]:
-    """Return the variables and attributes that a user's function, or one that it calls, names."""
-    walk = _Walk(function)
-    walk.digest(function)
-    return walk.names
+def reaches(cls: type, names: set[str], *, but: Collection[str]) -> bool:
+    """Say whether a user's class, ``but`` for some methods, uses one of these names.
+
+    So it does if it assigns to a global, or to an attribute of anything other than ``self``.
+    """
+    walk = _Walk(cls)
+    for base in filter(lambda base: walk.is_users(base.__module__), cls.__mro__):
+        walk.digest([member for name, member in vars(base).items() if name not in but])
+    return walk.assigns or not names.isdisjoint(walk.names)
 
 
 @contextlib.contextmanager
@@ -79,9 +84,6 @@ def ignoring_state(parts: Iterable[Any]) -> Iterator[None]:
                 _before_runs[name, digest] = first
 
 
-_UNSET = "unset"
-
-
 def _module_of(part: Any) -> str:
     return getattr(part, "func", part).__module__
 
@@ -91,12 +93,14 @@ class _Walk:
 
     Attributes:
         names: all that the functions on the way name.
+        assigns: whether one of them assigns to a global, or to another object's attribute.
         variables: the digest of each global and attribute on the way, by its owner's id and name.
     """
 
     def __init__(self, root: Any) -> None:
         self.package = _module_of(root).partition(".")[0]
         self.names: set[str] = set()
+        self.assigns = False
         self.variables: dict[tuple[int, str], str] = {}
         self._seen: dict[int, tuple[Any, str]] = {}  # holds each value, so that no id is reused
 
@@ -109,7 +113,7 @@ class _Walk:
             self._seen[id(value)] = value, hashlib.sha256(content).hexdigest()
         return self._seen[id(value)][1]
 
-    def _is_users(self, module: str) -> bool:
+    def is_users(self, module: str) -> bool:
         if is_built_in(module):
             return False
         return module.partition(".")[0] == self.package or not is_library(module)
@@ -120,7 +124,7 @@ class _Walk:
         if isinstance(value, type):
             return self._class(value)
         if isinstance(value, ModuleType):
-            is_users = self._is_users(value.__name__)
+            is_users = self.is_users(value.__name__)
             return self._members(value, vars(value)) if is_users else value.__name__
         if type(value) in (list, tuple):
             return list(map(self.digest, value))
@@ -131,14 +135,14 @@ class _Walk:
         return self.digest(type(value)), self.digest(_state_of(value))
 
     def _class(self, cls: type) -> object:
-        if not self._is_users(cls.__module__):
+        if not self.is_users(cls.__module__):
             return cls.__qualname__
         own = {name: member for name, member in vars(cls).items() if name not in _NOT_CODE}
         return self.digest(cls.__bases__), self._members(cls, own)
 
     def _function(self, function: FunctionType) -> object:
         code, scope = function.__code__, function.__globals__
-        if not self._is_users(scope.get("__name__", "")):  # but it may be a decorator's wrapper
+        if not self.is_users(scope.get("__name__", "")):  # but it may be a decorator's wrapper
             return function.__qualname__, self.digest(getattr(function, "__wrapped__", None))
         names = {name for each in nested(code) for name in each.co_names}
         self.names |= {*names, *code.co_varnames}
@@ -150,6 +154,11 @@ class _Walk:
             for at, step in enumerate(steps):
                 if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval in scope:
                     used[step.argval] = scope[step.argval]
+                elif step.opname in ("STORE_GLOBAL", "STORE_ATTR"):
+                    owner = steps[at - 1].argval  # a pair where two loads are fused
+                    is_self = (owner[-1] if isinstance(owner, tuple) else owner) == "self"
+                    is_update = steps[at - 1].opname == "SWAP"  # as in `self.count += 1`
+                    self.assigns |= step.opname == "STORE_GLOBAL" or not (is_self or is_update)
                 elif step.opname == "IMPORT_NAME":
                     level, members = steps[at - 2].argval, steps[at - 1].argval
                     used[step.argval] = self._imported(function, step.argval, members, level)
@@ -160,7 +169,7 @@ class _Walk:
     def _imported(self, function: FunctionType, name: str, members: Any, level: int) -> Any:
         """Return what an import within a function gives, unless that is a library."""
         with contextlib.suppress(Exception):  # the run meets it again, if it comes to that line
-            if level or self._is_users(name):
+            if level or self.is_users(name):
                 load = function.__builtins__["__import__"]
                 return load(name, function.__globals__, None, members, level)
         return None
@@ -173,7 +182,7 @@ class _Walk:
         for name, value in sorted(members.items()):
             if name.startswith("__") and name.endswith("__") and not inspect.isroutine(value):
                 continue
-            if wanted and isinstance(value, ModuleType) and self._is_users(value.__name__):
+            if wanted and isinstance(value, ModuleType) and self.is_users(value.__name__):
                 used = {key: item for key, item in vars(value).items() if key in wanted}
                 found.append((name, self._members(value, used, wanted - {name} or None)))
                 continue
@@ -185,15 +194,21 @@ class _Walk:
 
 
 def _state_of(value: Any) -> Any:
-    """Return what pickling would keep of an object; nothing for a file, a lock and their like."""
+    """Return what pickling would keep of an object; nothing for a file, a logger and their like."""
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
-        return value.shape[:], str(value.dtype), value.detach().cpu().cdouble().numpy().tobytes()
+        return (
+            value.shape[:],
+            str(value.dtype),
+            value.detach().cpu().to_dense().cdouble().numpy().tobytes(),
+        )
     if isinstance(value, property):
         return value.fget, value.fset
     if isinstance(value, cached_property):
         return value.func
-    if type(value).__name__ in _GENERATORS:
+    kind = type(value)
+    is_logger = hasattr(kind, "finish") or (hasattr(kind, "flush") and hasattr(kind, "close"))
+    if is_logger or kind.__name__ in _GENERATORS:
         return None
     with contextlib.suppress(Exception):  # whatever the object's own methods raise
         if "__wrapped__" in dir(value):  # a static method, a class method or a cached function

@@ -69,6 +69,7 @@ def refuse_another(stored: RunSpec, spec: RunSpec) -> None:
     if all(name.startswith("the code") and all(found[name]) for name in found):
         calls = [f'dg.same_code("{old}", "{new}")' for old, new in found.values()]
         advice += f" or, if the edit changes no result, add {' and '.join(calls)} to your code"
+        advice += " (the values of the globals that it uses count as code)"
     raise UserError(f"{spec.output_dir} holds a different run ({some(texts, 3)}); {advice}")
 
 

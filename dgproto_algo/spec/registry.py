@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from dgproto_algo.errors import UserError, unknown
 from dgproto_algo.spec.catalog import ALGORITHMS, CALLBACKS, DATASETS, DatasetInfo
-from dgproto_algo.spec.plugins import load_installed
+from dgproto_algo.spec.plugins import load_installed, public_name
 
 Class = TypeVar("Class", bound=type)
 
@@ -75,7 +75,9 @@ def _check_free(kind: str, name: str, module: str, owners: dict[str, str]) -> No
         raise UserError(f"the {kind} name {name!r} may have only letters, digits and _ . + -")
     owner = "dgproto" if name in _RESERVED.get(kind, "").split() else owners.get(name, module)
     if owner != module:
-        raise UserError(f"the {kind} name {name!r} is in use by {owner}; choose another")
+        raise UserError(
+            f"the {kind} name {name!r} is in use by {public_name(owner)}; choose another"
+        )
 
 
 def _find(kind: str, name: str, modules: dict[str, str]) -> Any:

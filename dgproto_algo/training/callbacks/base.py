@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from dgproto_algo.algorithms.base import Terms
 from dgproto_algo.hparams.spec import Hparams, Role
-from dgproto_algo.spec.code import names_used
+from dgproto_algo.spec.code import reaches
 from dgproto_algo.spec.owners import Defaults
 from dgproto_algo.store.folder import Record
 from dgproto_algo.training.weights import Weights
@@ -15,8 +15,7 @@ from dgproto_algo.training.weights import Weights
 if TYPE_CHECKING:
     from dgproto_algo.training.loop import Trainer
 
-# The hooks that are there to watch a run, but come early enough to change it.
-_WATCHING = ("__init__", "on_start", "after_step", "on_checkpoint", "on_log")
+_AFTER_TRAINING = ("choice", "on_end", "close")
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class Callback:
         defaults: its other hyper-parameters, as for an algorithm.
         revision: raise it whenever a change moves the results.
         changes_training: if not, it gives a method no row of its own. Unless it says, it does if
-            it acts within the steps, or if its code reaches for the model or the feed.
+            it acts within the steps, or if its code reaches for the model, the feed or a global.
     """
 
     name: ClassVar[str]
@@ -77,8 +76,7 @@ class Callback:
 
         changes_training = cls.changes_training
         if changes_training is None:
-            hooks = [getattr(cls, hook) for hook in _WATCHING]
-            touches = any(names_used(hook) & {"model", "algorithm", "feed"} for hook in hooks)
+            touches = reaches(cls, {"model", "algorithm", "feed"}, but=_AFTER_TRAINING)
             changes_training = touches or overrides("before_step", "in_step", "should_stop")
         if changes_training:
             return Role.CALLBACK
