@@ -1,4 +1,4 @@
-"""Time one judging of many labels, on made-up features, and measure its memory."""
+"""Time the detector on many labels, on made-up features, and measure its memory."""
 
 import argparse
 import resource

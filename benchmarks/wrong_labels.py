@@ -1,4 +1,4 @@
-"""Find wrong labels and stray images from DINOv2's features: our judge against cleanlab."""
+"""Find wrong labels and outliers from DINOv2's features: our detector against cleanlab."""
 
 import argparse
 import contextlib
@@ -21,7 +21,7 @@ from sklearn.preprocessing import normalize
 
 from dgproto_algo.detection.arrays import find_wrong_labels
 from dgproto_algo.detection.outliers import outlier_scores
-from dgproto_algo.detection.rounds import Layout, class_chances
+from dgproto_algo.detection.posterior import infer
 from dgproto_algo.workflows.audit import DEFAULTS, features_of
 from noise_protocols import corrupt_labels
 
@@ -30,8 +30,8 @@ STRENGTHS = (0.1, 1, 10)
 ITERATIONS = 1000  # scikit-learn's default stops some fits short, which would be unfair to cleanlab
 HUMAN = ("aggregate", "random1", "worst")
 HEADINGS = "| | Wrong | Our estimate | Our F1 | cleanlab's best F1 |\n|---|--:|--:|--:|--:|"
-STRAY_HEADINGS = "\n| | Our AUROC | Datalab's | Strays reported | Others reported |\n|---|"
-STRAY_HEADINGS += "--:|" * 4
+OUTLIER_HEADINGS = "\n| | Our AUROC | Datalab's | Outliers reported | Others reported |\n|---|"
+OUTLIER_HEADINGS += "--:|" * 4
 
 Case = tuple[str, Any, Any, Any]  # a name, features, given labels and true ones
 
@@ -43,7 +43,7 @@ def load(side: int, backbone: str = DEFAULTS["backbone"], **source: Any) -> tupl
     return data, features.numpy()
 
 
-def chances(features: Any, labels: Any, strength: float) -> Any:
+def probabilities(features: Any, labels: Any, strength: float) -> Any:
     model = LogisticRegression(C=strength, max_iter=ITERATIONS)
     return cross_val_predict(model, normalize(features), labels, method="predict_proba")
 
@@ -51,7 +51,7 @@ def chances(features: Any, labels: Any, strength: float) -> Any:
 def cleanlab_flags(features: Any, labels: Any) -> Iterator[Any]:
     """Yield the flags of every filter, on five-fold logistic regression of every strength."""
     for strength in STRENGTHS:
-        found = chances(features, labels, strength)
+        found = probabilities(features, labels, strength)
         yield from (find_label_issues(labels, found, filter_by=f, n_jobs=1) for f in FILTERS)
 
 
@@ -83,9 +83,9 @@ def injected(name: str, features: Any, truth: Any) -> Iterator[Case]:
         yield f"{name}, `{kind}`", features, labels, truth
 
 
-def near_misses(name: str, features: Any, truth: Any) -> Iterator[Case]:
+def confusable(name: str, features: Any, truth: Any) -> Iterator[Case]:
     """Move a fifth of the images to their likeliest other class, by a classifier of true labels."""
-    found, rows = chances(features, truth, 10), np.arange(len(truth))
+    found, rows = probabilities(features, truth, 10), np.arange(len(truth))
     hardness = (-found[rows, truth]).argsort().argsort() / len(truth)
     found[rows, truth] = -1
     draws = np.random.default_rng(0).random(len(truth))
@@ -94,17 +94,15 @@ def near_misses(name: str, features: Any, truth: Any) -> Iterator[Case]:
         ("the hardest", hardness > 0.8),
     ):
         yield (
-            f"{name}, near misses: {how}",
+            f"{name}, confusable class: {how}",
             features,
             np.where(moved, found.argmax(1), truth),
             truth,
         )
 
 
-def human(data: Any, features: Any, file: Path) -> Iterator[Case]:
-    """The judge was developed on the first half of the file, so this takes the second."""
-    table = pd.read_csv(file)
-    table = table[len(table) // 2 :]
+def human(data: Any, features: Any, table: pd.DataFrame) -> Iterator[Case]:
+    """Yield each kind of label in these rows of CIFAR-10N's manifest."""
     features = features[pd.Index(data.paths).get_indexer(table.path)]
     labels = {name: pd.Index(data.classes).get_indexer(table[name]) for name in table.columns[1:]}
     yield "CIFAR-10, true labels", features, labels["true_label"], labels["true_label"]
@@ -112,17 +110,16 @@ def human(data: Any, features: Any, file: Path) -> Iterator[Case]:
         yield f"CIFAR-10N, `{name}`", features, labels[name], labels["true_label"]
 
 
-def strays(name: str, features: Any, labels: Any, foreign: Any) -> str:
+def outliers(name: str, features: Any, labels: Any, foreign: Any) -> str:
     """Mix in 1% of other images, under random labels. The scorer of cleanlab's Datalab competes."""
     random, count = np.random.default_rng(0), len(labels) // 99
     x = torch.from_numpy(np.r_[features, random.permutation(foreign)[:count]])
     y = torch.from_numpy(np.r_[labels, random.choice(labels, count)])
-    layout, stray = Layout.of(x, y), np.arange(len(y)) >= len(labels)
-    likeness = class_chances(layout, y, labels.max() + 1).likeness
-    ours = outlier_scores(x, layout.neighbours, likeness, y, 0 * y).numpy()
+    added = np.arange(len(y)) >= len(labels)
+    ours = outlier_scores(x, infer(x, y, labels.max() + 1), y, torch.zeros_like(y)).numpy()
     theirs = -OutOfDistribution().fit_score(features=x.numpy(), verbose=False)
-    areas = " | ".join(f"{roc_auc_score(stray, scores):.3f}" for scores in (ours, theirs))
-    reported = " | ".join(f"{fmean(ours[part] > 0.5):.1%}" for part in (stray, ~stray))
+    areas = " | ".join(f"{roc_auc_score(added, scores):.3f}" for scores in (ours, theirs))
+    reported = " | ".join(f"{fmean(ours[part] > 0.5):.1%}" for part in (added, ~added))
     return f"| {name} | {areas} | {reported} |"
 
 
@@ -167,7 +164,8 @@ def main() -> None:
     if args.cifar:
         source = {"manifest": args.cifar[:1], "data_dir": args.cifar[1], "label_column": HUMAN[0]}
         cifar = load(args.image_size, **source)
-        cases += human(*cifar, Path(args.cifar[0]))
+        table = pd.read_csv(args.cifar[0])
+        cases += human(*cifar, table[len(table) // 2 :])  # the first half is for development
     if args.office:
         office = load(args.image_size, dataset="Folders", data_dir=args.office)
         cases += injected("Office-31", office[1], office[0].labels)
@@ -175,7 +173,7 @@ def main() -> None:
         data, features = load(224, dataset="PACS", data_dir=args.data_dir)
         cases += [
             *injected("PACS", features, data.labels),
-            *near_misses("PACS", features, data.labels),
+            *confusable("PACS", features, data.labels),
         ]
         _, weak = load(96, "resnet18.tv_in1k", dataset="PACS", data_dir=args.data_dir)
         cases.append(("PACS, true labels, by ResNet-18 at 96 px", weak, data.labels, data.labels))
@@ -188,12 +186,12 @@ def main() -> None:
     if args.data_dir:
         print(bursts(data, features, args.data_dir))
     if args.cifar and args.office:
-        print(STRAY_HEADINGS)
+        print(OUTLIER_HEADINGS)
         _, features, _, truth = cases[0]
-        print(strays("Office-31 images in CIFAR-10", features, truth, office[1]))
-        print(strays("CIFAR-10 images in Office-31", office[1], office[0].labels, features))
+        print(outliers("Office-31 images in CIFAR-10", features, truth, office[1]))
+        print(outliers("CIFAR-10 images in Office-31", office[1], office[0].labels, features))
         print(
-            strays(
+            outliers(
                 "Trucks in the rest of CIFAR-10",
                 features[truth < 9],
                 truth[truth < 9],

@@ -1,4 +1,4 @@
-"""Judge labels by features that the user computed."""
+"""Check labels against features that the user computed."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ def find_wrong_labels(
     """Return ``score``, ``flagged`` and ``suggested`` for each row of ``features``, in order.
 
     ``labels``, ``domains`` and ``groups`` may be numbers or names. The rows of one group do not
-    vouch for each other.
+    score each other.
     """
     try:
         x = torch.tensor(np.asarray(_on_host(features), np.float32))
@@ -31,18 +31,16 @@ def find_wrong_labels(
     y, names = _numbered("labels", labels, len(x))
     if len(names) < 2:
         raise UserError("labels must have at least 2 classes")
-    verdict = detect(
+    flags = detect(
         x,
         y,
         torch.zeros_like(y) if domains is None else _numbered("domains", domains, len(x))[0],
         len(names),
         None if groups is None else _numbered("groups", groups, len(x))[0],
     )
-    columns = {"score": verdict.score.numpy(), "flagged": verdict.flagged.numpy()}
+    columns = {"score": flags.score.numpy(), "flagged": flags.flagged.numpy()}
     index = labels.index if isinstance(labels, pd.Series) else None
-    return pd.DataFrame(
-        columns | {"suggested": np.asarray(names)[verdict.suggested.numpy()]}, index
-    )
+    return pd.DataFrame(columns | {"suggested": np.asarray(names)[flags.suggested.numpy()]}, index)
 
 
 def _on_host(values: Any) -> Any:

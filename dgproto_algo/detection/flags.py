@@ -7,24 +7,23 @@ import torch
 from torch import Tensor
 
 from dgproto_algo.caveats import caveat
-from dgproto_algo.detection.rounds import Chances, Layout, class_chances
+from dgproto_algo.detection.noise_model import MIN_CLASS_SIZE
+from dgproto_algo.detection.posterior import Posterior, infer
 
-REVISION = 2  # raise it whenever a change moves a verdict
-LEAST_AGREEMENT = 0.15  # below it, features and labels are too nearly unrelated to judge by
-LEAST_KEPT = 10  # images of each class
-LEAST_DOMAIN_SHARE = 0.2  # a domain fills its part of every batch, however few images it keeps
-MOST_FLAGGED = 2 / 3  # of a class; beyond that, the features do not recognise it
+REVISION = 2  # raise it whenever a change moves a score or a flag
+MAX_FLAGGED_SHARE = 2 / 3
+MIN_DOMAIN_SHARE = 0.2  # a domain fills its part of every batch, however few images it keeps
 SURE = 0.9
 
 
 @dataclass(frozen=True)
 class Flags:
-    """What is thought of each image's label. All are ``[N]``.
+    """The detector's columns, all ``[N]``. Runs store them under these names.
 
     Attributes:
-        score: the estimated chance that the label is wrong.
+        score: the estimated probability that the label is wrong.
         suggested: the likeliest class; for a flagged image, the likeliest other than its label.
-        confidence: the estimated chance that the suggestion is right.
+        confidence: the estimated probability that the suggestion is right.
         flagged: whether the label is taken to be wrong.
     """
 
@@ -46,49 +45,55 @@ def detect(
     num_classes: int,
     groups: Tensor | None = None,
 ) -> Flags:
-    """Judge ``labels`` ``[N]`` by ``features`` ``[N, D]``.
+    """Check ``labels`` ``[N]`` against ``features`` ``[N, D]``.
 
     ``domains`` ``[N]`` numbers each image's domain, and the images of one of the ``groups`` do not
-    vouch for each other. All lie on the CPU. The result depends on the arguments alone, and no
-    global random state is used.
+    score each other. All lie on the CPU. The result depends on the arguments alone, and no global
+    random state is used.
     """
-    found = class_chances(Layout.of(features, labels, groups), labels, num_classes)
-    return decide(found, labels, domains, "a round of cleaning")
+    posterior = infer(features, labels, num_classes, groups)
+    return flag(posterior, labels, domains, who="a round of cleaning")
 
 
-def decide(found: Chances, labels: Tensor, domains: Tensor, who: str) -> Flags:
-    chances, rows = found.of_classes.clone(), torch.arange(len(labels))
-    own = chances[rows, labels].double()
-    chances[rows, labels] = 0
-    wrong = chances.sum(dim=1).double()
-    score = wrong / (wrong + own)  # exact near both 0 and 1, which keeps the ranking
-    flagged = protect_small_classes(score > 0.5, own.log(), labels, domains)
-    if found.kappa < LEAST_AGREEMENT:
+def flag(posterior: Posterior, labels: Tensor, domains: Tensor, who: str) -> Flags:
+    """Flag the scores above a half that no guard protects. ``who`` begins the caveat."""
+    probabilities, rows = posterior.probabilities.clone(), torch.arange(len(labels))
+    right = probabilities[rows, labels].double()
+    probabilities[rows, labels] = 0
+    wrong = probabilities.sum(dim=1).double()
+    score = wrong / (wrong + right)  # exact near both 0 and 1, which keeps the ranking
+    flagged = guard_domains(guard_classes(score > 0.5, right, labels), right, domains)
+    if not posterior.informative:
         caveat(f"{who} flagged nothing: the features tell too little to judge by")
         flagged.zero_()
-    chances[rows, labels] = own.float() * ~flagged
-    confidence, suggested = chances.max(dim=1)
+    probabilities[rows, labels] = right.float() * ~flagged
+    confidence, suggested = probabilities.max(dim=1)
     return Flags(score, suggested, confidence, flagged)
 
 
-def protect_small_classes(flagged: Tensor, fit: Tensor, labels: Tensor, domains: Tensor) -> Tensor:
-    """Return ``flagged`` without the flags that would ruin a class or a domain.
+def guard_classes(flagged: Tensor, right: Tensor, labels: Tensor) -> Tensor:
+    """Take back the flags that would ruin a class, from the labels likeliest to be ``right``.
 
-    A class that would lose over ``MOST_FLAGGED`` of its images loses only the share that the median
-    class does, those of the lowest ``fit``. None falls below ``LEAST_KEPT``.
+    The features do not recognise a class that would lose over ``MAX_FLAGGED_SHARE``, so it loses
+    only the share that the median class does. None falls below ``MIN_CLASS_SIZE``.
     """
     classes = [(labels == c).nonzero()[:, 0] for c in labels.unique()]
     shares = torch.stack([flagged[members].double().mean() for members in classes])
-    kept = torch.zeros_like(flagged)
+    flagged = flagged.clone()
     for members, share in zip(classes, shares, strict=True):
-        most = len(members) - LEAST_KEPT
-        if share > MOST_FLAGGED:
+        most = max(len(members) - MIN_CLASS_SIZE, 0)
+        if share > MAX_FLAGGED_SHARE:
             most = min(most, int(shares.median() * len(members) + 0.5))
-        worst = members[fit[members].argsort(stable=True)[: max(most, 0)]]
-        kept[worst] = flagged[worst]
+        flagged[members[right[members].argsort(stable=True)[most:]]] = False
+    return flagged
+
+
+def guard_domains(flagged: Tensor, right: Tensor, domains: Tensor) -> Tensor:
+    """Let a domain that would fall below ``MIN_DOMAIN_SHARE`` keep that share, its likeliest."""
+    flagged = flagged.clone()
     for domain in domains.unique():
         members = (domains == domain).nonzero()[:, 0]
-        best = members[fit[members].argsort(descending=True, stable=True)]
-        if (~kept[members]).sum() < (least := math.ceil(LEAST_DOMAIN_SHARE * len(members))):
-            kept[best[:least]] = False
-    return kept
+        least = math.ceil(MIN_DOMAIN_SHARE * len(members))
+        if (~flagged[members]).sum() < least:
+            flagged[members[right[members].argsort(descending=True, stable=True)[:least]]] = False
+    return flagged

@@ -1,95 +1,106 @@
-"""Each image's nearest neighbours, and the groups of near-copies among them."""
+"""The embedding, and the one neighbour graph that every kind of issue is found from."""
 
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-KEPT = 64
-_PAIRS = 2**25  # compared at a time
-# Frames of a burst pass the first. The others still find copies where whole classes pass it.
-BURST_SIMILARITIES = (0.85, 0.95, 0.99)
-_LARGEST_BURST = 1 / 5  # of the images with any one label
+MAX_WIDTH = 512
+GRAPH_DEGREE = 64
+MAX_BLOCK = 100_000
+COPY_COSINES = (0.85, 0.95, 0.99)
+MAX_COPY_SHARE = 1 / 5
+
+
+def embed(features: Tensor) -> Tensor:
+    """Equation 1: ``x = unit(unit(f) - mean)``, ``[N, D]``, cut to its leading components.
+
+    Centring each domain by itself would remove some style, but also the class that dominates it.
+    """
+    x = F.normalize(features, dim=1)
+    x -= x.mean(dim=0)
+    if x.shape[1] > MAX_WIDTH:
+        x = x @ torch.linalg.eigh((x.T @ x).double()).eigenvectors[:, -MAX_WIDTH:].to(x.dtype)
+    return F.normalize(x, dim=1)
 
 
 @dataclass(frozen=True)
 class Neighbours:
     """``[N, K]`` cosines and image numbers, the nearest first, without the image itself."""
 
-    similarity: Tensor
+    cosine: Tensor
     index: Tensor
 
-    def where(self, allowed: Tensor, most: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the first ``most`` allowed ones: similarity, index and which of them are real."""
-        order = (~allowed).byte().argsort(dim=1, stable=True)[:, :most]
-        return (
-            self.similarity.gather(1, order),
-            self.index.gather(1, order),
-            allowed.gather(1, order),
-        )
+    def outside(self, groups: Tensor, most: int) -> tuple[Tensor, Tensor]:
+        """Return the nearest of other ``groups``, ``[N, most]``, and a mask without the padding."""
+        own = groups[self.index] == groups[:, None]
+        order = own.byte().argsort(dim=1, stable=True)[:, :most]
+        return self.index.gather(1, order), ~own.gather(1, order)
+
+    def pairs(self, chosen: Tensor) -> Tensor:
+        """Return the edges that the ``[N, K]`` mask marks, as ``[2, pairs]``."""
+        return torch.stack([chosen.nonzero()[:, 0], self.index[chosen]])
 
 
-def nearest(x: Tensor, block: int) -> Neighbours:
-    """Search unit vectors exactly, within halves of halves that have at most ``block`` of them."""
-    blocks = _halved(x, torch.arange(len(x)), block)
-    k = min(KEPT, min(map(len, blocks)) - 1)
+def nearest(x: Tensor) -> Neighbours:
+    """Search the unit vectors ``[N, D]`` exactly, within blocks that keep the time linear."""
+    blocks = _blocks(x, torch.arange(len(x)))
+    k = min(GRAPH_DEGREE, min(map(len, blocks)) - 1)
     found = Neighbours(x.new_empty(len(x), k), torch.empty(len(x), k, dtype=torch.int64))
     for members in blocks:
-        others = x[members]
-        for places in torch.arange(len(members)).split(max(_PAIRS // len(members), 1)):
-            cosines = others[places] @ others.T
-            cosines[torch.arange(len(places)), places] = -2
+        block = x[members]
+        for rows in torch.arange(len(block)).split(2**25 // len(block)):  # 128 MB at a time
+            cosines = block[rows] @ block.T
+            cosines[torch.arange(len(rows)), rows] = -torch.inf
             best = cosines.topk(k, dim=1)
-            found.similarity[members[places]] = best.values
-            found.index[members[places]] = members[best.indices]
+            found.cosine[members[rows]] = best.values
+            found.index[members[rows]] = members[best.indices]
     return found
 
 
-def _halved(x: Tensor, members: Tensor, most: int) -> list[Tensor]:
-    """Split along the main axis, which keeps nearly every pair of similar images together."""
-    if len(members) <= most:
+def _blocks(x: Tensor, members: Tensor) -> list[Tensor]:
+    """Halve along the main axis, which keeps nearly every pair of similar images together."""
+    if len(members) <= MAX_BLOCK:
         return [members]
     sample = x[members[:: -(-len(members) // 10_000)]]
     axis = torch.linalg.eigh(sample.T.cov()).eigenvectors[:, -1]
     halves = members[(x @ axis)[members].argsort(stable=True)].chunk(2)
-    return [block for half in halves for block in _halved(x, half, most)]
+    return [block for half in halves for block in _blocks(x, half)]
 
 
-def components(count: int, first: Tensor, second: Tensor) -> Tensor:
-    """Number the images so that the two of each pair, and chains of them, share a number."""
-    from scipy.sparse import coo_array, csgraph
-
-    links = coo_array((np.ones(len(first), bool), (first.numpy(), second.numpy())), (count, count))
-    return torch.from_numpy(csgraph.connected_components(links, directed=False)[1]).long()
-
-
-def similar_pairs(neighbours: Neighbours, least: float) -> tuple[Tensor, Tensor]:
-    close = neighbours.similarity >= least
-    return close.nonzero()[:, 0], neighbours.index[close]
-
-
-def firsts(groups: Tensor) -> Tensor:
-    """Return the number of the first image in each image's group."""
+def first_of_group(groups: Tensor) -> Tensor:
+    """Return the first image of each image's group, ``[N]``."""
     _, first, inverse = np.unique(groups.numpy(), return_index=True, return_inverse=True)
     return torch.from_numpy(first[inverse])
 
 
-def bursts(neighbours: Neighbours, labels: Tensor, groups: Tensor | None = None) -> Tensor:
-    """Number the sets of images that must not vouch for each other: near-copies and ``groups``.
+def first_linked(links: Tensor, pairs: Tensor) -> Tensor:
+    """Return the first image of each one's connected component, ``[N]``.
 
-    A chain of similar images that makes up much of a class is no burst, but the class itself.
+    The edges are from each image i to ``links[i]``, and the ``[2, n]`` further ``pairs``.
     """
-    count, classes = len(labels), labels.bincount()
-    leaders = own = torch.arange(count)
-    for least in reversed(BURST_SIMILARITIES):
-        chains = components(count, *similar_pairs(neighbours, least))
-        _, pair, shared = (chains * len(classes) + labels).unique(
-            return_inverse=True, return_counts=True
-        )
-        shares = torch.zeros(count).scatter_reduce(
-            0, chains, shared[pair] / classes[labels], "amax"
-        )
-        leaders = torch.where(shares[chains] <= _LARGEST_BURST, firsts(chains), leaders)
-    given = own if groups is None else firsts(groups)
-    return components(count, own.repeat(2), torch.cat([leaders, given]))
+    from scipy.sparse import coo_array, csgraph
+
+    edges = torch.cat([torch.stack([torch.arange(len(links)), links]), pairs], dim=1).numpy()
+    graph = coo_array((np.ones(edges.shape[1], bool), tuple(edges)), (len(links), len(links)))
+    return first_of_group(torch.from_numpy(csgraph.connected_components(graph, directed=False)[1]))
+
+
+def copy_groups(neighbours: Neighbours, labels: Tensor, groups: Tensor | None) -> Tensor:
+    """Number the sets of images that must not score each other: near-copies and ``groups``.
+
+    A chain of similar images that makes up much of a class is the class itself. Within it, copies
+    must pass a higher cosine.
+    """
+    sizes = labels.bincount()
+    copy_of = images = torch.arange(len(labels))
+    for cosine in reversed(COPY_COSINES):
+        chains = first_linked(images, neighbours.pairs(neighbours.cosine >= cosine))
+        cells = chains * len(sizes) + labels
+        _, cell, counts = cells.unique(return_inverse=True, return_counts=True)
+        too_long = chains[counts[cell] / sizes[labels] > MAX_COPY_SHARE]
+        copy_of = torch.where(torch.isin(chains, too_long), copy_of, chains)
+    given = images if groups is None else first_of_group(groups)
+    return first_linked(copy_of, torch.stack([images, given])).unique(return_inverse=True)[1]

@@ -1,199 +1,178 @@
-"""Weigh opinions against labels, under a model of mistakes that is fitted to the two.
-
-``P(label j | image) = Σ_c p(c | image) · P(j | c, image)``, with ``p`` the softmax of a weighted
-sum of opinions. A mistake may be likelier on a hard image, and may favour a class that the image
-resembles. Bayes' rule then gives each image's true class.
-"""
+"""How a true class c becomes a given label j, fitted to the class logits and the labels."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dgproto_algo.detection.opinions import FOLDS, fold_order
+from dgproto_algo.detection.class_scores import FOLDS, shuffled
 
 ANCHOR_SHARE = 0.1
-LEAST_ANCHORS = 10
-_RIDGE = 0.02  # keeps a nearly singular transition matrix from blowing the opinions up
-_SHARPNESS = 4  # the sum of the opinions' weights, until the labels say otherwise
-_ITERATIONS = 50
-_CELLS = 2**21  # images times classes: the size of the sample that is fitted, and of a chunk
+MIN_CLASS_SIZE = 10
+PSEUDO_ERRORS = 5
 # Without these two bounds, the model would also take the features' own mistakes for people's.
-_STEEPEST = 2.0  # the log-odds of a mistake on the hardest image over those on the clearest
-_MOST_TILT = 0.4  # the power of p(j | image) by which a mistake favours j
-_EVEN_MISTAKES = 5  # made up for each class, and spread evenly over the others
+MAX_SLOPE = 2.0
+MAX_EXPONENT = 0.4
+MAX_CELLS = 2**21
 _TINY = 1e-20
 
 
+def hardest_last(scores: Tensor) -> Tensor:
+    """Order the images by the margin between their two best ``[N, C]`` scores, the widest first."""
+    best = scores.topk(2, dim=1).values
+    return (best[:, 1] - best[:, 0]).argsort(stable=True)
+
+
 def anchor_counts(scores: Tensor, labels: Tensor) -> Tensor:
-    """Count ``[c, j]``: the labels j of the anchors, the images most clearly like class c."""
-    classes = scores.shape[1]
-    best = scores.topk(2, dim=1)
-    order = (best.values[:, 1] - best.values[:, 0]).argsort(stable=True)
-    looks, labels = best.indices[order, 0], labels[order]
-    folds = fold_order(len(order))[order] % FOLDS
+    """Count ``A[c, j]``: the labels j of the anchors, the images most clearly of class c."""
+    classes, order = scores.shape[1], hardest_last(scores)
+    predicted, labels = scores.topk(2, dim=1).indices[order, 0], labels[order]
+    folds = shuffled(len(order))[order] % FOLDS
     counts = scores.new_zeros(classes, classes)
     for c in range(classes):
-        found, own = labels[looks == c], folds[looks == c]
+        given, fold = labels[predicted == c], folds[predicted == c]
         # The folds take turns, since one that holds more wrong labels gets clearer scores.
-        ranks = F.one_hot(own, FOLDS).cumsum(dim=0).gather(1, own[:, None])[:, 0]
-        clearest = ranks.argsort(stable=True)[: max(int(ANCHOR_SHARE * len(found)), LEAST_ANCHORS)]
-        counts[c] = found[clearest].bincount(minlength=classes)
+        turn = F.one_hot(fold, FOLDS).cumsum(dim=0).gather(1, fold[:, None])[:, 0]
+        anchors = turn.argsort(stable=True)[: max(int(ANCHOR_SHARE * len(given)), MIN_CLASS_SIZE)]
+        counts[c] = given[anchors].bincount(minlength=classes)
     return counts
 
 
-def agreement(scores: Tensor, labels: Tensor) -> float:
-    """Return Cohen's kappa of the labels and the best-scored classes: 0 by chance, 1 if equal."""
-    looks = scores.argmax(dim=1)
-    shares = [y.bincount(minlength=scores.shape[1]) / len(y) for y in (looks, labels)]
-    chance = (shares[0] @ shares[1]).item()
-    return ((looks == labels).float().mean().item() - chance) / max(1 - chance, 1e-6)
-
-
-def smoothed(counts: Tensor) -> Tensor:
-    """Add to each class a few images' worth of even noise, at the rate of all classes together."""
+def transition_matrix(counts: Tensor) -> Tensor:
+    """Return ``T`` ``[C, C]`` of equation 4: the anchors' counts, with some symmetric noise."""
     classes = len(counts)
     rate = (counts.sum() - counts.trace() + 0.1) / (counts.sum() + 1)
-    even = (rate / (classes - 1)).expand_as(counts).clone().fill_diagonal_(1 - rate.item())
-    return counts + (classes + LEAST_ANCHORS) * even
+    symmetric = (rate / (classes - 1)).expand_as(counts).clone().fill_diagonal_(1 - rate.item())
+    return F.normalize(counts + (classes + MIN_CLASS_SIZE) * symmetric, p=1, dim=1)
 
 
-def unmixed(votes: Tensor, transition: Tensor) -> Tensor:
-    """Turn scores for the noisy label, which are ``p @ T``, into scores for the true class."""
-    gram = transition.T @ transition + _RIDGE * torch.eye(len(transition))
-    return (votes - votes.mean(dim=1, keepdim=True)) @ torch.linalg.solve(gram, transition.T)
-
-
-def log_posterior(votes: list[Tensor], labels: Tensor, anchors: Tensor) -> Tensor:
-    """Return ``log P(true class | image, label)`` as ``[N, C]``, if mistakes ignore the image.
-
-    Args:
-        votes: opinions formed from the other images' labels. One that has seen an image's own
-            label, as a trained classifier has, would win all the weight by repeating it.
-        labels: ``[N]``.
-        anchors: the :func:`anchor_counts`, from which the fit starts.
-    """
-    start = F.normalize(smoothed(anchors), p=1, dim=1)
-    logits = [_standardised(unmixed(vote, start)).mul_(_SHARPNESS / len(votes)) for vote in votes]
-    return NoiseModel(logits, labels, anchors).fit().posterior().log_()
-
-
-@dataclass(frozen=True)
-class _Rows:
-    """Some images' logits ``[V, n, C]``, labels ``[n, 1]`` and hardness ``[n, 1]`` from 0 to 1."""
+class Rows(NamedTuple):
+    """``z`` and ``log q = log softmax(z)`` as ``[n, C]``, and ``j`` and ``h`` as ``[n, 1]``."""
 
     logits: Tensor
+    log_q: Tensor
     labels: Tensor
     hardness: Tensor
-    resemblance: Tensor  # log p(class | image) before any fitting
+
+
+def class_probabilities(logits: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    """Equation 6: ``p = softmax(w z + b)``, ``[n, C]``, with ``w`` ``[1]`` and ``b`` ``[C]``."""
+    return (torch.tensordot(scale, logits[None], dims=1) + bias).softmax(dim=1)
+
+
+def label_likelihood(
+    rows: Rows, log_odds: Tensor, confusion: Tensor, slope: Tensor, exponent: Tensor
+) -> Tensor:
+    """Equation 7: ``P(j | c)`` of the given label j under each true class c, ``[n, C]``.
+
+    The label is wrong with probability ``sigmoid(a_c + β h)``, and then j in proportion to
+    ``M_cj q_j^α``. ``log_odds`` is a ``[C]``, and ``confusion`` is M ``[C, C]``, 0 on its diagonal.
+    """
+    wrong = (log_odds + slope * rows.hardness).sigmoid()
+    weights = (exponent * rows.log_q).exp()
+    to_label = confusion.T[rows.labels[:, 0]] * weights.gather(1, rows.labels)
+    to_label = to_label / (weights @ confusion.T)
+    return (wrong * to_label).scatter(1, rows.labels, 1 - wrong.gather(1, rows.labels))
+
+
+def with_confusable_classes(likelihood: Tensor, rows: Rows, u: Tensor) -> Tensor:
+    """Equation 8: at the rate ``sigmoid(u₀ + u₁ h)``, j is drawn from q among the wrong classes."""
+    rate = (u[0] + u[1] * rows.hardness).sigmoid()
+    q = rows.log_q.exp() + 1e-6
+    to_label = q.gather(1, rows.labels) / (q.sum(dim=1, keepdim=True) - q + 1e-6)
+    return likelihood.lerp(to_label.scatter(1, rows.labels, 0), rate)
 
 
 class NoiseModel:
-    """``logits`` are opinions on the true class, whose sum is roughly calibrated already.
+    """The parameters of equations 6 to 8, for ``logits`` ``[N, C]`` that are roughly calibrated.
 
-    ``leeway``, from 0 to 1, is how far mistakes may depend on the image.
+    They start from the :func:`anchor_counts`, and each fit goes on from the one before it.
     """
 
-    def __init__(
-        self, logits: list[Tensor], labels: Tensor, anchors: Tensor, leeway: float = 0
-    ) -> None:
-        self.logits, self.labels, self.leeway = logits, labels, leeway
-        count, classes = logits[0].shape
-        best = sum(logits[1:], logits[0]).topk(2, dim=1).values
-        self.hardness = (best[:, 1] - best[:, 0]).argsort(stable=True).argsort() / count
-        self.sample = self._rows(fold_order(count)[: _CELLS // classes])
-        self.others = 1 - torch.eye(classes)
-        self.seen = (anchors + _EVEN_MISTAKES / (classes - 1)) * self.others
-        rate = (anchors.sum() - anchors.trace() + 0.5) / (anchors.sum() + 1)
-        self.weights, self.bias = torch.ones(len(logits)), torch.zeros(classes)
-        self.odds, self.class_odds = rate.logit(), torch.zeros(classes)
-        self.shape = torch.tensor([0.0, -1.0])  # of the slope and the tilt, before their bounds
-        self.targets = (self.seen + _TINY).log()
-        self.near_misses: Tensor | None = None
+    def __init__(self, logits: Tensor, labels: Tensor, counts: Tensor) -> None:
+        count, classes = logits.shape
+        self.logits, self.labels = logits, labels
+        self.hardness = hardest_last(logits).argsort() / count
+        self.sample = self._rows(shuffled(count)[: MAX_CELLS // classes])
+        self.off_diagonal = 1 - torch.eye(classes)
+        self.prior_counts = (counts + PSEUDO_ERRORS / (classes - 1)) * self.off_diagonal
 
-    def _rows(self, at: Tensor) -> _Rows:
-        logits = torch.stack([each[at] for each in self.logits])
-        resemblance = logits.sum(dim=0).log_softmax(dim=1).clamp(min=-30)
-        return _Rows(logits, self.labels[at, None], self.hardness[at, None], resemblance)
+        self.scale, self.bias = torch.ones(1), torch.zeros(classes)
+        self.log_odds = ((counts.sum() - counts.trace() + 0.5) / (counts.sum() + 1)).logit()
+        self.class_log_odds = torch.zeros(classes)
+        self.dependence = 0.0
+        self.unbounded = torch.tensor([0.0, -1.0])  # the slope and the exponent
+        self.log_confusion = (self.prior_counts + _TINY).log()
+        self.confusable: Tensor | None = None
 
-    def _joint(self, rows: _Rows) -> Tensor:
-        """Return ``P(class, given label | image)`` as ``[n, C]``."""
-        slope, tilt = self.shape.sigmoid()
-        slope = self.leeway * _STEEPEST * (1.1 * slope - 0.1)  # so that 0 is within reach
-        wrong = (self.odds + self.class_odds + slope * rows.hardness).sigmoid()
-        targets = self.targets.softmax(dim=1) * self.others
-        pull = (self.leeway * _MOST_TILT * tilt * rows.resemblance).exp()
-        to_label = targets.T[rows.labels[:, 0]] * pull.gather(1, rows.labels) / (pull @ targets.T)
-        given = (wrong * to_label).scatter(1, rows.labels, 1 - wrong.gather(1, rows.labels))
-        if self.near_misses is not None:
-            chance = (self.near_misses[0] + self.near_misses[1] * rows.hardness).sigmoid()
-            like = rows.resemblance.exp() + 1e-6
-            to_label = like.gather(1, rows.labels) / (like.sum(dim=1, keepdim=True) - like + 1e-6)
-            given = given.lerp(to_label.scatter(1, rows.labels, 0), chance)
-        return self._looks(rows) * given + _TINY
+    def _rows(self, at: Tensor) -> Rows:
+        logits = self.logits[at]
+        log_q = logits.log_softmax(dim=1).clamp(min=-30)
+        return Rows(logits, log_q, self.labels[at, None], self.hardness[at, None])
 
-    def _looks(self, rows: _Rows) -> Tensor:
-        return (torch.tensordot(self.weights, rows.logits, dims=1) + self.bias).softmax(dim=1)
+    def _joint(self, rows: Rows) -> Tensor:
+        """Return ``p_c P(j | c)``, ``[n, C]``."""
+        slope, exponent = self.unbounded.sigmoid()
+        likelihood = label_likelihood(
+            rows,
+            log_odds=self.log_odds + self.class_log_odds,
+            confusion=self.log_confusion.softmax(dim=1) * self.off_diagonal,
+            slope=self.dependence * MAX_SLOPE * (1.1 * slope - 0.1),  # so that 0 is within reach
+            exponent=self.dependence * MAX_EXPONENT * exponent,
+        )
+        if self.confusable is not None:
+            likelihood = with_confusable_classes(likelihood, rows, self.confusable)
+        return class_probabilities(rows.logits, self.scale, self.bias) * likelihood + _TINY
+
+    def posterior(self) -> Tensor:
+        """Equation 9: ``P(c | image, j) ∝ p_c P(j | c)``, ``[N, C]``."""
+        posterior = torch.empty_like(self.logits)
+        for at in torch.arange(len(posterior)).split(MAX_CELLS // posterior.shape[1]):
+            joint = self._joint(self._rows(at))
+            posterior[at] = joint / joint.sum(dim=1, keepdim=True)
+        return posterior
 
     def accuracy(self) -> float:
-        """Estimate how often the opinions alone name the true class."""
-        return self._looks(self.sample).amax(dim=1).mean().item()
+        """Estimate how often the logits alone name the true class."""
+        probabilities = class_probabilities(self.sample.logits, self.scale, self.bias)
+        return probabilities.amax(dim=1).mean().item()
 
-    def fit(self) -> "NoiseModel":
-        usual = self.shape.clone()
+    def fit(self, dependence: float) -> None:
+        """Fit equations 6 and 7. At a ``dependence`` of 0, mistakes ignore the image."""
+        self.dependence, start = dependence, self.unbounded.clone()
 
         def log_prior() -> Tensor:
-            spread = self.bias.square().sum() + self.class_odds.square().sum()
-            spread = spread + (self.shape - usual).square().sum() / 4
-            spread = spread + (self.weights - 1).square().sum() * 4
-            one_of_each = F.logsigmoid(self.odds) + F.logsigmoid(-self.odds)
-            return (self.seen * self.targets.log_softmax(dim=1)).sum() + one_of_each - spread / 2
+            squares = self.bias.square().sum() + self.class_log_odds.square().sum()
+            squares = squares + (self.unbounded - start).square().sum() / 4
+            squares = squares + (self.scale - 1).square().sum() * 4
+            beta = F.logsigmoid(self.log_odds) + F.logsigmoid(-self.log_odds)
+            dirichlet = (self.prior_counts * self.log_confusion.log_softmax(dim=1)).sum()
+            return dirichlet + beta - squares / 2
 
-        free = [self.weights, self.bias, self.odds, self.class_odds, self.shape, self.targets]
-        return self._maximise(free, log_prior)
+        of_errors = [self.log_odds, self.class_log_odds, self.unbounded, self.log_confusion]
+        self._maximise([self.scale, self.bias, *of_errors], log_prior)
 
-    def fit_near_misses(self, sharpness: float) -> "NoiseModel":
-        """Take the logits to be this sharp, and blame what they then leave unexplained on people.
-
-        That adds a second kind of mistake: from a hard image to the class that it next resembles.
-        """
-        self.weights = torch.full_like(self.weights, sharpness)
-        usual = torch.tensor([-8.0, 5.0])
-        self.near_misses = own = usual + torch.tensor([2.0, 0.0])
-        return self._maximise([own], lambda: -(own - usual).square().sum() / 8)
+    def fit_confusable_classes(self, scale: float) -> None:
+        """Fix ``w``, and fit equation 8 to the labels that the logits then leave unexplained."""
+        self.scale = torch.full_like(self.scale, scale)
+        self.confusable = u = torch.tensor([-6.0, 5.0])
+        self._maximise([u], lambda: -(u - torch.tensor([-8.0, 5.0])).square().sum() / 8)
 
     @torch.enable_grad()
-    def _maximise(self, free: list[Tensor], log_prior: Callable[[], Tensor]) -> "NoiseModel":
-        optimizer = torch.optim.LBFGS(
-            [tensor.requires_grad_() for tensor in free],
-            max_iter=_ITERATIONS,
-            history_size=20,
-            line_search_fn="strong_wolfe",
-        )
+    def _maximise(self, free: list[Tensor], log_prior: Callable[[], Tensor]) -> None:
+        for tensor in free:
+            tensor.requires_grad_()
+        lbfgs = torch.optim.LBFGS(free, max_iter=50, history_size=20, line_search_fn="strong_wolfe")
 
         def loss() -> Tensor:
-            optimizer.zero_grad()
+            lbfgs.zero_grad()
             each = self._joint(self.sample).sum(dim=1).log()
             value = -(each.sum() + log_prior()) / len(each)
             value.backward()
             return value.detach()
 
-        optimizer.step(loss)
+        lbfgs.step(loss)
         for tensor in free:
             tensor.requires_grad_(False)
-        return self
-
-    def posterior(self) -> Tensor:
-        """Return ``P(true class | image, label)`` as ``[N, C]``."""
-        found = torch.empty_like(self.logits[0])
-        for at in torch.arange(len(found)).split(_CELLS // found.shape[1]):
-            joint = self._joint(self._rows(at))
-            found[at] = joint / joint.sum(dim=1, keepdim=True)
-        return found
-
-
-def _standardised(scores: Tensor) -> Tensor:
-    scores -= scores.mean(dim=1, keepdim=True)
-    return scores.div_(scores.std().clamp(min=1e-6))

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from dgproto_algo.data.dataset import DomainData, Indices
-from dgproto_algo.detection.duplicates import originals
-from dgproto_algo.detection.flags import LEAST_AGREEMENT, Flags, decide
+from dgproto_algo.data.inspection import identical_images
+from dgproto_algo.detection.duplicates import originals, thumbnails
+from dgproto_algo.detection.flags import Flags, flag
 from dgproto_algo.detection.outliers import outlier_scores
-from dgproto_algo.detection.rounds import Layout, class_chances
+from dgproto_algo.detection.posterior import Posterior, infer
 from dgproto_algo.detection.truth import precision_and_recall
 from dgproto_algo.store.folder import Record
 
@@ -28,48 +29,46 @@ class Findings:
 
     Attributes:
         exact, original: the place of the first of its exact copies, and of all its copies.
-        judged: whether the features tell enough for the scores to mean anything.
     """
 
     data: DomainData
     images: Indices
-    layout: Layout
-    verdict: Flags
+    posterior: Posterior
+    flags: Flags
     outlier: Tensor
     exact: Tensor
     original: Tensor
-    judged: bool
 
     @classmethod
     def of(cls, data: DomainData, images: Indices, features: Tensor) -> "Findings":
         labels = torch.from_numpy(data.labels[images])
         domains = torch.repeat_interleave(torch.tensor(data.sizes))[images]
         groups = None if data.groups is None else torch.from_numpy(data.groups[images])
-        layout = Layout.of(features, labels, groups)
-        chances = class_chances(layout, labels, len(data.classes))
-        return cls(
-            data,
-            images,
-            layout,
-            decide(chances, labels, domains, "the audit"),
-            outlier_scores(features, layout.neighbours, chances.likeness, labels, domains),
-            *originals(data, images, layout.neighbours),
-            chances.kappa >= LEAST_AGREEMENT,
-        )
+        posterior = infer(features, labels, len(data.classes), groups)
+        flags = flag(posterior, labels, domains, who="the audit")
+        outlier = outlier_scores(features, posterior, labels, domains)
+        exact = torch.arange(len(images))
+        for copies in identical_images(data):
+            places = np.searchsorted(images, copies)
+            exact[places] = int(places[0])
+        batches = (data.pixels[images[at : at + 256]] for at in range(0, len(images), 256))
+        small = torch.cat([thumbnails(torch.tensor(batch)) for batch in batches])
+        original = originals(posterior.neighbours, small, exact)
+        return cls(data, images, posterior, flags, outlier, exact, original)
 
     @cached_property
     def table(self) -> pd.DataFrame:
         """The most suspect label first. The index is the image's place in ``images``."""
-        data, verdict = self.data, self.verdict
+        data, flags = self.data, self.flags
         paths = np.array([data.name_of(image) for image in self.images.tolist()], object)
         classes, original = np.array(data.classes, object), self.original.numpy()
         values = (
             paths,
             np.repeat(np.array(data.domains, object), data.sizes)[self.images],
             classes[data.labels[self.images]],
-            classes[verdict.suggested.numpy()],
-            verdict.score.numpy(),
-            verdict.flagged.numpy(),
+            classes[flags.suggested.numpy()],
+            flags.score.numpy(),
+            flags.flagged.numpy(),
             self.outlier.numpy(),
             np.where(original == np.arange(len(paths)), "", paths[original]),
         )
@@ -107,13 +106,11 @@ class Findings:
         if self.data.true_labels is not None and (self.data.true_labels[self.images] >= 0).any():
             truth = self.data.true_labels[self.images]
             wrong = (truth != self.data.labels[self.images])[truth >= 0]
-            found = precision_and_recall(self.verdict.flagged.numpy()[truth >= 0], wrong)
+            found = precision_and_recall(self.flags.flagged.numpy()[truth >= 0], wrong)
             summary["against_true_label"] = {"noise_rate": float(wrong.mean()), **found}
         return summary
 
     def _noise(self, rows: pd.DataFrame) -> Record:
-        return {
-            "images": len(rows),
-            "flagged": int(rows.flagged.sum()),
-            "estimated_noise_rate": float(rows.score.mean()) if self.judged else None,
-        }
+        noise = {"images": len(rows), "flagged": int(rows.flagged.sum())}
+        rate = float(rows.score.mean()) if self.posterior.informative else None
+        return noise | {"estimated_noise_rate": rate}

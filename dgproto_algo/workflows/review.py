@@ -17,7 +17,7 @@ from dgproto_algo.workflows.findings import Findings
 MOST = {"label": 10_000, "outlier": 1000, "duplicate": 2000, "doubtful": 200}  # rows of each kind
 NEIGHBOURS = 4
 _DOUBTFUL = 0.05  # the least score of a label that is shown although it is not flagged
-_SIDES = 160, 96  # of a suspect's image, and of a neighbour's
+_SUSPECT_SIDE, _NEIGHBOUR_SIDE = 160, 96
 
 
 def review_page(findings: Findings, summary: Record) -> str:
@@ -31,7 +31,7 @@ def review_page(findings: Findings, summary: Record) -> str:
     images = {
         place: _named(row["path"])
         | {"label": classes[row["label"]], "domain": domains[row["domain"]]}
-        | {"src": _jpeg(findings, place, _SIDES[place not in kinds])}
+        | {"src": _jpeg(findings, place, _SUSPECT_SIDE if place in kinds else _NEIGHBOUR_SIDE)}
         for place, row in rows.items()
     }
     items = [
@@ -47,9 +47,10 @@ def review_page(findings: Findings, summary: Record) -> str:
         }
         for place, own in kinds.items()
     ]
+    digest = hashlib.sha256(ascii((data.fingerprint, data.paths)).encode()).hexdigest()
     content = {
         # Another set of fixes, or other data, starts with its own decisions.
-        "key": f"dgproto-review-1-{_key(findings)}",
+        "key": f"dgproto-review-1-{digest[:16]}",
         "classes": [_named(name) for name in data.classes],
         "domains": list(map(printable, data.domains)),
         "images": images,
@@ -62,11 +63,6 @@ def review_page(findings: Findings, summary: Record) -> str:
     pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
     page = pages.get_template("review.html")
     return printable(page.render(content=content, summary=summary, left_out=left_out))
-
-
-def _key(findings: Findings) -> str:
-    data = findings.data
-    return hashlib.sha256(ascii((data.fingerprint, data.paths)).encode()).hexdigest()[:16]
 
 
 def _named(name: str) -> Record:
@@ -93,9 +89,8 @@ def _suspects(findings: Findings) -> tuple[dict[int, list[str]], int]:
 
 
 def _shown_neighbours(findings: Findings, places: list[int]) -> dict[int, list[int]]:
-    """Show a duplicate's original, and then the nearest images that had a say."""
-    neighbours, bursts = findings.layout.neighbours, findings.layout.bursts
-    _, index, real = neighbours.where(bursts[neighbours.index] != bursts[:, None], NEIGHBOURS)
+    """Show a duplicate's original, and then the nearest images that could score it."""
+    index, real = findings.posterior.neighbours.outside(findings.posterior.groups, NEIGHBOURS)
     shown = {}
     for place in places:
         found = torch.cat([findings.original[place, None], index[place][real[place]]]).tolist()

@@ -1,0 +1,125 @@
+"""Alternate between class scores and the noise model, to infer each image's true class."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dgproto_algo.detection.class_scores import (
+    FOLDS,
+    kernel_features,
+    knn_scores,
+    rare_class_gain,
+    ridge_scores,
+    shuffled,
+)
+from dgproto_algo.detection.neighbours import Neighbours, copy_groups, embed, nearest
+from dgproto_algo.detection.noise_model import NoiseModel, anchor_counts, transition_matrix
+
+MIN_KAPPA = 0.15
+UNMIXING_PENALTY = 0.02
+FIRST_SCALE = 4
+LATER_SCALE = 10
+KNN_WEIGHT = 0.1
+HIGH_NOISE = 0.3
+DEPENDENCE_RAMP = (0.7, 0.8)
+HEAVY_TAILS = 0.45
+CONFUSABLE_RAMP = (0.8, 0.65)
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """What the features and the labels say together.
+
+    Attributes:
+        probabilities: ``[N, C]``, of each true class.
+        top_logit: ``[N]``: each image's highest logit, which its own label has no part in.
+        informative: whether the features predict the labels well enough to check them.
+        neighbours, groups: the graph, and the images that did not score each other.
+    """
+
+    probabilities: Tensor
+    top_logit: Tensor
+    informative: bool
+    neighbours: Neighbours
+    groups: Tensor
+
+
+def infer(
+    features: Tensor, labels: Tensor, num_classes: int, groups: Tensor | None = None
+) -> Posterior:
+    """Score the classes from the given labels, and then again from the posterior."""
+    x = embed(features.detach().float())
+    neighbours = nearest(x)
+    groups = copy_groups(neighbours, labels, groups)
+    folds = shuffled(int(groups.max()) + 1)[groups] % FOLDS
+
+    targets = x.new_zeros(len(x), num_classes).scatter_(1, labels[:, None], 1)
+    scores = knn_scores(neighbours, targets, folds)
+    scores += ridge_scores(x, targets, folds, penalty=max(len(x) / x.shape[1], 1))
+    informative = cohens_kappa(scores.argmax(dim=1), labels, num_classes) >= MIN_KAPPA
+    targets = _first_posterior(scores, labels)
+
+    wide = kernel_features(x)
+    for _ in range(2):
+        scores = ridge_scores(wide, targets, folds, penalty=1)
+        scores += knn_scores(neighbours, targets, folds).mul_(KNN_WEIGHT)
+        logits = scores.mul_(rare_class_gain(scores, targets)).mul_(LATER_SCALE)  # equation 5
+        targets = _later_posterior(logits, labels, targets)
+        if 1 - targets.gather(1, labels[:, None]).mean() <= HIGH_NOISE:
+            break  # a further round would repeat the features' own mistakes
+    return Posterior(targets, logits.amax(dim=1), informative, neighbours, groups)
+
+
+def _first_posterior(scores: Tensor, labels: Tensor) -> Tensor:
+    counts = anchor_counts(scores, labels)
+    model = NoiseModel(unmixed_logits(scores, transition_matrix(counts)), labels, counts)
+    model.fit(dependence=0)
+    return model.posterior().log_().exp_()  # the rounding is part of this revision's results
+
+
+def _later_posterior(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
+    """Let mistakes depend on the image, as far as the features are accurate enough to tell."""
+    model = NoiseModel(logits, labels, anchor_counts(logits, labels))
+    model.fit(dependence=0)
+    dependence = _ramp(model.accuracy(), *DEPENDENCE_RAMP)
+    if not dependence:
+        return model.posterior()
+    model.fit(dependence)
+    posterior = model.posterior()
+    expected_scale = min(1, HEAVY_TAILS * gaussian_scale(logits, targets))
+    if weight := dependence * _ramp(model.scale.item() / expected_scale, *CONFUSABLE_RAMP):
+        model.fit_confusable_classes(expected_scale)
+        posterior.lerp_(model.posterior(), weight)
+    return posterior
+
+
+def _ramp(value: float, zero: float, one: float) -> float:
+    return min(max((value - zero) / (one - zero), 0), 1)
+
+
+def unmixed_logits(scores: Tensor, transition: Tensor) -> Tensor:
+    """Equation 4: solve ``s = z T`` for the true class's logits ``[N, C]``, and standardise."""
+    gram = transition.T @ transition + UNMIXING_PENALTY * torch.eye(len(transition))
+    logits = (scores - scores.mean(dim=1, keepdim=True)) @ torch.linalg.solve(gram, transition.T)
+    logits -= logits.mean(dim=1, keepdim=True)
+    return logits.div_(logits.std().clamp(min=1e-6)).mul_(FIRST_SCALE)
+
+
+def gaussian_scale(logits: Tensor, targets: Tensor) -> float:
+    """Return the ``w`` that would calibrate the logits, were each class a round Gaussian.
+
+    It is the lead of a class's own logit over the others, divided by the variance within a class.
+    """
+    sizes, classes = targets.sum(dim=0), targets.shape[1]
+    means = targets.T @ logits / sizes.clamp(min=1e-6)[:, None]
+    within = torch.linalg.vector_norm(logits).square() - sizes @ means.square().sum(dim=1)
+    lead = sizes @ (means.diagonal() - means.mean(dim=1)) * classes / (classes - 1)
+    return max((lead * (classes - 1) / within.clamp(min=1e-6)).item(), 1e-3)
+
+
+def cohens_kappa(predicted: Tensor, labels: Tensor, num_classes: int) -> float:
+    """Return the agreement of two ``[N]`` labellings: 0 if independent, and 1 if equal."""
+    shares = [y.bincount(minlength=num_classes) / len(y) for y in (predicted, labels)]
+    expected = (shares[0] @ shares[1]).item()
+    return ((predicted == labels).float().mean().item() - expected) / max(1 - expected, 1e-6)
