@@ -170,7 +170,7 @@ class _Walk:
         """Return what an import within a function gives, unless that is a library."""
         with contextlib.suppress(Exception):  # the run meets it again, if it comes to that line
             if level or self.is_users(name):
-                load = function.__builtins__["__import__"]
+                load = function.__builtins__["__import__"]  # type: ignore[attr-defined]
                 return load(name, function.__globals__, None, members, level)
         return None
 

@@ -93,6 +93,7 @@ def of_model_file(saved: Record) -> Record:
     elif "format" not in saved:  # DomainBed's loop normalises for ImageNet, whatever the backbone
         given |= _IMAGENET
     sizes: Record = {"plugins": {}, "training_images": 0, "steps": args.get("steps") or 0}
+    sizes["model_num_domains"] = 1
     return (sizes | saved | args.get("dgproto", {})) | {
         "model_hparams": hparams | {"backbone": domainbed_backbone(shape[-1], hparams)},
         "classes": saved.get("classes") or _class_names(args, saved["model_num_classes"]),

@@ -8,13 +8,13 @@ import pytest
 import torch
 from PIL import Image
 
+from dgproto_algo import ERM
 from dgproto_algo.cli.main import main
 from dgproto_algo.data.feed import Feed
 from dgproto_algo.spec.catalog import ALGORITHMS
 from dgproto_algo.store.folder import RunFolder
 from dgproto_algo.store.record import RunRecord
 from dgproto_algo.training import preparation as run
-from dgproto_algo.training import speed
 from dgproto_algo.training.callbacks import cleaner
 from tests.support import NOISE, contents, read_csv, train, train_flags, write_folders
 from tests.training.test_resume import assert_same_run, signal_at
@@ -153,11 +153,13 @@ def test_suspects_ranks_every_training_label(cleaned, tmp_path, capsys):
     assert np.asarray(Image.open(tmp_path / "suspects.png").convert("L")).std() > 20
 
 
-def test_a_saved_model_judges_in_its_runs_precision(cleaned, tmp_path):
-    speed.set_precision("tf32")
+def test_suspects_uses_its_runs_precision_and_leaves_the_callers(cleaned, tmp_path, monkeypatch):
+    matmul, seen, predict = torch.backends.cuda.matmul, set(), ERM.predict
+    monkeypatch.setattr(ERM, "predict", lambda *a: seen.add(matmul.allow_tf32) or predict(*a))
+    monkeypatch.setattr(matmul, "allow_tf32", True)
     words = ["--selection", "iid", "--output_dir", str(tmp_path), "--max_images", "1"]
     assert main(["suspects", str(cleaned[0]), *words]) == 0
-    assert not torch.backends.cuda.matmul.allow_tf32
+    assert seen == {False} and matmul.allow_tf32
 
 
 def test_suspects_refuses_what_is_no_finished_run(tmp_path, capsys):

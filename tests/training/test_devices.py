@@ -100,7 +100,7 @@ def test_a_lack_of_memory_is_explained_outside_the_loop(error, tmp_path, monkeyp
     monkeypatch.setattr(run.Run, "build", raising(error))
     with pytest.raises(Exception, match="the GPU is out of memory"):
         dg.train(output_dir=tmp_path / "b")
-    monkeypatch.setattr("dgproto_algo.workflows.loading.load_model", raising(error))
+    monkeypatch.setattr("dgproto_algo.workflows.suspects.load_model", raising(error))
     assert main(["suspects", str(tmp_path / "a")]) == 1
     assert "the GPU is out of memory" in capsys.readouterr().err
 
