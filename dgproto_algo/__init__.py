@@ -1,7 +1,7 @@
 """Domain generalization with noisy labels: ProtoCollab, its baselines and their runner.
 
 The ``domainbed`` hook imports this package at every interpreter start, so names load on first use.
-``docs/api.md`` lists them.
+``docs/runs.md`` and ``docs/extending.md`` list them.
 """
 
 __version__ = "0.1.0"

@@ -16,7 +16,7 @@ _INTRODUCTION = """\
 Pass them as JSON: `--hparams '{"lr": 1e-4, "noise_type": "symm_exc", "noise_rate": 0.4}'`. An
 unknown key, another algorithm's key or an invalid value is refused before training.
 
-The defaults are the paper's recipe. `--hparams_seed N`, for N above 0, draws the keys that have a
+The defaults are the paper's protocol. `--hparams_seed N`, for N above 0, draws the keys that have a
 search range, with the same values as DomainBed for the keys that it has too. "28 px" stands for
 SMALL. The last column says what a key does [inside DomainBed's loop](domainbed.md), where its own
 keys keep its own defaults. As in DomainBed, ARM's `batch_size` is searched at 28 px only.

@@ -141,7 +141,7 @@ def selection_cost() -> str:
             change = gap(cell, found[algorithm, selection, False, metric, False])
             lines[name] = lines.get(name, {}) | {
                 metric.upper(): figure(cell),
-                f"{metric.upper()} minus with clean validation": change,
+                f"Change in {metric.upper()} from noisy validation": change,
             }
     return markdown("Selection", lines)
 

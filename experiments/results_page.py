@@ -7,7 +7,7 @@ from statistics import fmean
 from experiments import published
 
 ROOT = Path(__file__).parent.parent
-PAGES = (ROOT / "README.md", ROOT / "docs" / "comparison.md", ROOT / "docs" / "pacs.md")
+PAGES = (ROOT / "README.md", ROOT / "docs" / "comparison.md")
 FIGURE = ROOT / "docs" / "comparison.svg"
 _MARKED = re.compile(r"(<!-- `make docs` writes: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
