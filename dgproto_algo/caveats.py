@@ -89,8 +89,6 @@ def _sentence(text: str, shares: Iterable[float | None]) -> str:
     return f"{text} {' to '.join(ends)}".rstrip()
 
 
-NO_NOISY_SOURCE = Caveat("noise_rate names no source domain, so no label is changed")
-
 # The caveats that can also be told from the summary of a run that recorded none.
 
 NO_VALLEY = Caveat("SWAD found no valley, so it averages the last segment only", "swad")

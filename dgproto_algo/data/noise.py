@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from dgproto_algo.caveats import Caveat, caveat, noise_far_from
 from dgproto_algo.data.dataset import DomainData, Indices, Pixels
 from dgproto_algo.errors import UserError, unknown
 from dgproto_algo.hparams.spec import seed_hash
@@ -25,11 +26,18 @@ def check_rate_names(rate: Rate, domains: Sequence[str]) -> None:
             raise unknown("noise_rate domain", name, domains)
 
 
-def mean_rate(rate: Rate, sizes: Mapping[str, int]) -> float:
-    """Return the nominal rate over domains with these numbers of training images."""
-    if not isinstance(rate, Mapping):
-        return rate
-    return sum(rate_in(rate, name) * size for name, size in sizes.items()) / sum(sizes.values())
+def check_real_rate(
+    rate: Rate, sizes: Mapping[str, int], real: float, by_true_label: bool = False
+) -> None:
+    """Compare ``rate`` with the ``real`` share of wrong labels in training sets of these sizes."""
+    if isinstance(rate, Mapping):
+        rate = sum(rate_in(rate, name) * size for name, size in sizes.items()) / sum(sizes.values())
+        if not rate:
+            caveat("noise_rate names no source domain, so no label is changed")
+    if by_true_label and real:
+        caveat(Caveat("by true_label, the share of wrong training labels is", share=real))
+    elif far := noise_far_from(rate, real):
+        caveat(far)
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from dgproto_algo.caveats import NO_NOISY_SOURCE, Caveat, caveat, noise_far_from
+from dgproto_algo.caveats import Caveat, caveat
 from dgproto_algo.data.dataset import DomainData, Indices
 from dgproto_algo.data.given import given_parts
-from dgproto_algo.data.noise import Corruption, Rate, check_rate_names, mean_rate
+from dgproto_algo.data.noise import Corruption, Rate, check_rate_names, check_real_rate
 from dgproto_algo.errors import UserError
 from dgproto_algo.hparams.spec import seed_hash
 
@@ -166,12 +166,7 @@ def injected(splits: Splits, data: DomainData) -> Indices:
 def check_noise_rate(splits: Splits, data: DomainData, nominal: Rate) -> None:
     real = real_noise_rate(splits, data)
     sizes = {data.domains[env]: len(splits.parts[env, "in"]) for env in splits.sources}
-    if nominal and not mean_rate(nominal, sizes):
-        caveat(NO_NOISY_SOURCE)
-    if data.true_labels is not None and real:
-        caveat(Caveat("by true_label, the share of wrong training labels is", share=real))
-    elif far := noise_far_from(mean_rate(nominal, sizes), real):
-        caveat(far)
+    check_real_rate(nominal, sizes, real, by_true_label=data.true_labels is not None)
 
 
 def changed_labels(splits: Splits, data: DomainData) -> list[Sequence[object]]:

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import re
 from collections.abc import Iterator, Sequence
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -23,7 +22,7 @@ class Featurizer(nn.Module):
     def __init__(self, backbone: Backbone, hparams: Hparams) -> None:
         super().__init__()
         self.backbone, self.n_outputs = backbone, backbone.n_outputs
-        self.dropout = nn.Dropout(hparams["resnet_dropout"] * backbone.takes_dropout)
+        self.dropout = nn.Dropout(hparams["resnet_dropout"] if backbone.takes_dropout else 0)
         self.activation = nn.Identity()  # URM replaces it
 
     def forward(self, x: Tensor) -> Tensor:
@@ -31,6 +30,8 @@ class Featurizer(nn.Module):
 
 
 def adapted(theirs: Any) -> type:
+    from domainbed import networks
+
     loaded: dict[int, Backbone] = {}  # Fish builds a network at every step
 
     def featurizer(input_shape: Sequence[int], hparams: Hparams) -> Featurizer:
@@ -41,7 +42,6 @@ def adapted(theirs: Any) -> type:
             loaded[channels] = build_backbone(channels, hparams, side)
         return Featurizer(copy.deepcopy(loaded[channels]), hparams)
 
-    networks = import_module("domainbed.networks")
     # URM also checks that its featurizer is of one of DomainBed's classes.
     ours: dict[str, Any] = {"Featurizer": featurizer, "ResNet": Featurizer}
 

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -43,7 +42,11 @@ def _add(name: str, module: ModuleType) -> bool:
 
 def is_ours(name: str) -> bool:
     """Say whether the checkout's algorithm of that name is one that we added."""
-    return has_algorithm(name) and _add(name, import_module("domainbed.algorithms"))
+    if not has_algorithm(name):
+        return False
+    from domainbed import algorithms
+
+    return _add(name, algorithms)
 
 
 def _derive(ours: Any, module: ModuleType) -> type:
@@ -52,7 +55,6 @@ def _derive(ours: Any, module: ModuleType) -> type:
     def __init__(
         self: Any, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Hparams
     ) -> None:
-        script.record_part("algorithm", ours, ours.revision)  # before it can change any global
         ours.__init__(self, input_shape, num_classes, num_domains, _follow(input_shape, hparams))
         if script.running("train"):
             print(f"Backbone: {self.featurizer.origin}")

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
@@ -41,11 +40,14 @@ def algorithm(name: str) -> type:
 def own_keys(name: str) -> set[str]:
     """Return the hyper-parameters that the checkout's algorithm has and ERM lacks."""
     keys = resolve(checked_flags(algorithm=name), {}).keys()
-    return keys - _registry().default_hparams("ERM", "PACS") - declared_values("ERM", "PACS").keys()
+    return keys - _their_values("ERM", "PACS", seed=None) - declared_values("ERM", "PACS").keys()
 
 
-def _registry() -> ModuleType:
-    return import_module("domainbed.hparams_registry")
+def _their_values(name: str, dataset: str, seed: int | None) -> Hparams:
+    from domainbed.hparams_registry import default_hparams, random_hparams
+
+    like = "RotatedMNIST" if dataset == "RotatedDigits" else dataset  # the hook may be off
+    return default_hparams(name, like) if seed is None else random_hparams(name, like, seed)
 
 
 def _checkout_algorithms() -> ModuleType | None:
@@ -60,9 +62,10 @@ def _checkout_algorithms() -> ModuleType | None:
         for name in [name for name in sys.modules if name.partition(".")[0] == "domainbed"]:
             del sys.modules[name]  # the stand-in
     try:
-        return import_module("domainbed.algorithms")
+        from domainbed import algorithms
     except ImportError as error:
         raise UserError(f"DomainBed cannot be imported: {error}") from error
+    return algorithms
 
 
 def resolve(flags: RunFlags, overrides: Hparams) -> Hparams:
@@ -70,15 +73,8 @@ def resolve(flags: RunFlags, overrides: Hparams) -> Hparams:
     algorithm(flags.algorithm)
     if flags.compile or flags.cuda_graph:
         raise UserError(f"--compile and --cuda_graph are for our algorithms, not {flags.algorithm}")
-    registry = _registry()
     seed = search_seed(flags.hparams_seed, flags.trial_seed)
-    dataset = "RotatedMNIST" if flags.dataset == "RotatedDigits" else flags.dataset
-    theirs, erm = (
-        registry.default_hparams(name, dataset)
-        if seed is None
-        else registry.random_hparams(name, dataset, seed)
-        for name in (flags.algorithm, "ERM")
-    )
+    theirs, erm = (_their_values(name, flags.dataset, seed) for name in (flags.algorithm, "ERM"))
     hparams = declared_values(flags.algorithm, flags.dataset, seed)
     for name, value in theirs.items():
         if name not in _THEIR_BACKBONE_KEYS and (name not in hparams or value != erm.get(name)):

@@ -1,21 +1,58 @@
-"""``RotatedDigits`` for a checkout, and label noise for all of its datasets."""
+"""``RotatedDigits`` for a checkout, and checks and label noise for all of its datasets."""
 
+import functools
 from types import ModuleType
 from typing import Any
 
 from dgproto_algo.domainbed import noise, script
-from dgproto_algo.hparams.spec import Hparams
+from dgproto_algo.domainbed.classes import check_classes
+from dgproto_algo.hparams.spec import Hparams, Scope
 from dgproto_algo.spec.catalog import DATASETS
+from dgproto_algo.spec.owners import all_hparams
+from dgproto_algo.spec.resolve import asks_for_noise
 
 
 def extend(module: ModuleType) -> None:
-    script.take_plugin_flags()  # every script imports this module before it parses its flags
+    base = module.MultipleDomainDataset
     if "RotatedDigits" not in vars(module):
-        vars(module)["RotatedDigits"] = _rotated_digits(module.MultipleDomainDataset)
+        vars(module)["RotatedDigits"] = _rotated_digits(base)
         # Its collector drops the datasets that it does not list, but its sweep runs them all.
         if script.running("collect_results"):
             module.DATASETS.append("RotatedDigits")
-    noise.extend(module)
+    noise.patch_split()
+    classes = [base]
+    for member in classes:  # the list grows
+        classes += member.__subclasses__()
+        _act_when_built(member)
+    base.__init_subclass__ = classmethod(_act_when_built)  # for datasets defined later
+    script.take_plugin_flags()  # every script imports this module before it parses its flags
+
+
+def _act_when_built(dataset_class: Any) -> None:
+    original = vars(dataset_class).get("__init__")
+    if original is None:
+        return
+
+    @functools.wraps(original)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        given = dict(zip(("root", "test_envs", "hparams"), args, strict=False)) | kwargs
+        hparams, outermost = given.get("hparams"), type(self).__init__ is __init__
+        if not outermost or not isinstance(hparams, dict):
+            return
+        noisy = asks_for_noise(hparams)
+        if noisy or script.claimed() or _for_our_algorithm(hparams):
+            check_classes(self)
+        if noisy:
+            noise.mark_sources(self, given.get("root"), given["test_envs"], hparams)
+
+    dataset_class.__init__ = __init__
+
+
+def _for_our_algorithm(hparams: Hparams) -> bool:
+    """Outside DomainBed's script, its keys are the only sign of one."""
+    given = [hparam for name, hparam in all_hparams().items() if name in hparams]
+    return any(hparam.algorithm and hparam.scope != Scope.DOMAINBED for hparam in given)
 
 
 def _rotated_digits(base: type) -> type:

@@ -15,12 +15,7 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-# Each module of a checkout that we extend, and our module whose extend() does it.
-EXTENSIONS = {
-    "domainbed.algorithms": "dgproto_algo.domainbed.algorithms",
-    "domainbed.datasets": "dgproto_algo.domainbed.datasets",
-    "domainbed.hparams_registry": "dgproto_algo.domainbed.hparams",
-}
+_EXTENDED = ("domainbed.algorithms", "domainbed.datasets", "domainbed.hparams_registry")
 
 
 def is_checkout(package_path: "Sequence[str] | None") -> bool:
@@ -40,16 +35,19 @@ def _holds(package_path: "Sequence[str] | None", *files: str) -> bool:
 class _ExtendingLoader:
     """Runs a module with its own loader, and then our extension."""
 
-    def __init__(self, loader: "Any", extension: str) -> None:
-        self._loader, self._extension = loader, extension
+    def __init__(self, loader: "Any") -> None:
+        self._loader = loader
 
     def exec_module(self, module: "ModuleType") -> None:
-        from importlib import import_module
+        from dgproto_algo.domainbed import algorithms, datasets, hparams
 
         assert module.__spec__ is not None
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        import_module(self._extension).extend(module)
+        package, _, name = module.__name__.partition(".")
+        setattr(sys.modules[package], name, module)  # early, for the plugins that extend() loads
+        extensions = algorithms.extend, datasets.extend, hparams.extend
+        extensions[_EXTENDED.index(module.__name__)](module)
 
     def __getattr__(self, name: str) -> "Any":
         return getattr(self._loader, name)
@@ -67,8 +65,8 @@ class Finder:
             ):
                 return spec
             return _stand_in_spec()
-        if name in EXTENSIONS and is_checkout(path) and (spec := self._others_spec(name, path)):
-            spec.loader = _ExtendingLoader(spec.loader, EXTENSIONS[name])  # type: ignore[assignment]
+        if name in _EXTENDED and is_checkout(path) and (spec := self._others_spec(name, path)):
+            spec.loader = _ExtendingLoader(spec.loader)  # type: ignore[assignment]
             return spec
         return None
 

@@ -17,6 +17,7 @@ from dgproto_algo.hparams.spec import Hparams, Scope, plain
 from dgproto_algo.spec.catalog import ALGORITHMS, DATASETS
 from dgproto_algo.spec.domains import held_out_indices
 from dgproto_algo.spec.owners import all_hparams, common_hparams, declared_now, hparams_of
+from dgproto_algo.spec.registry import algorithm_class
 from dgproto_algo.spec.resolve import (
     GIVEN_TWICE,
     asks_for_noise,
@@ -24,10 +25,6 @@ from dgproto_algo.spec.resolve import (
     parse_overrides,
     value_of,
 )
-
-
-def our_keys() -> list[str]:
-    return [name for name, hparam in all_hparams().items() if hparam.scope != Scope.DOMAINBED]
 
 
 def extend(registry: ModuleType) -> None:
@@ -46,7 +43,7 @@ def extend(registry: ModuleType) -> None:
                     if hparam.scope == Scope.RUNNER:
                         check_in_domainbed(algorithm, {name: default}, pairs)
                     pairs[name] = default, value_of(hparam, algorithm, dataset, random_seed)
-        if args := script.train_args():
+        if (args := script.train_args()) and not script.claimed():
             _check_run(args, pairs)
         return pairs
 
@@ -82,14 +79,18 @@ def _check_run(args: argparse.Namespace, registered: Mapping[str, Any]) -> None:
         with contextlib.suppress(ValueError, TypeError):  # the script reports what is not JSON
             overrides |= json.loads(text)
     strangers = [name for name in overrides if name not in registered]
+    our_keys = [name for name, hparam in all_hparams().items() if hparam.scope != Scope.DOMAINBED]
+    ours_given = {*strangers} & {*our_keys}
     by_plugin = (info := DATASETS.get(args.dataset)) and info.load
-    named = is_ours(args.algorithm) or args.dataset == "RotatedDigits" or by_plugin
-    if not named and not any(name in our_keys() for name in strangers):
+    if not (is_ours(args.algorithm) or ours_given or args.dataset == "RotatedDigits" or by_plugin):
         for name in strangers:
-            if match := nearest(name, our_keys(), cutoff=0.8):
+            if match := nearest(name, our_keys, cutoff=0.8):
                 warn(f"{name!r} in --hparams has no effect; did you mean {match!r}?")
         return
     script.claim_run(args)
+    if is_ours(args.algorithm):
+        algorithm = algorithm_class(args.algorithm)
+        script.record_part("algorithm", algorithm, algorithm.revision)
     if len(set(given)) > 1:
         raise UserError(f"--hparams {GIVEN_TWICE}")
     check_in_domainbed(args.algorithm, parse_overrides(args.hparams), registered)
@@ -97,7 +98,7 @@ def _check_run(args: argparse.Namespace, registered: Mapping[str, Any]) -> None:
         args.dataset = "RotatedDigits"  # its default, RotatedMNIST, would fail without a folder
         print("Neither --dataset nor --data_dir is given: training on RotatedDigits")
     _check_names(args)
-    ignored = {*strangers} & {*our_keys()} - {*hparams_of(args.algorithm)}
+    ignored = ours_given - {*hparams_of(args.algorithm)}
     args.dgproto["declared"] = declared_now(args.algorithm, args.dataset, ignored)
     print(f"Harness: DomainBed's own loop, with the dgproto {__version__} plugin")
 
@@ -110,7 +111,8 @@ def _hparams_flags() -> list[str]:
 
 
 def _check_names(args: argparse.Namespace) -> None:
-    algorithms, datasets = sys.modules["domainbed.algorithms"], sys.modules["domainbed.datasets"]
+    from domainbed import algorithms, datasets
+
     if args.algorithm not in vars(algorithms):
         raise unknown("algorithm", args.algorithm, [*ALGORITHMS, *algorithms.ALGORITHMS])
     info = DATASETS.get(args.dataset)

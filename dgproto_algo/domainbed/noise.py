@@ -9,20 +9,19 @@ import functools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from importlib import import_module
+from itertools import chain
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from dgproto_algo.caveats import NO_NOISY_SOURCE, caveat, noise_far_from
-from dgproto_algo.data.noise import check_rate_names, mean_rate, rate_in
+import numpy as np
+
+from dgproto_algo.data.dataset import Indices
+from dgproto_algo.data.noise import check_rate_names, check_real_rate, rate_in
 from dgproto_algo.data.splits import check_matrix_fits, noise_seed
 from dgproto_algo.domainbed import script
-from dgproto_algo.domainbed.classes import check_classes
 from dgproto_algo.errors import UserError
-from dgproto_algo.hparams.spec import Hparams, Scope
-from dgproto_algo.spec.owners import all_hparams
-from dgproto_algo.spec.resolve import asks_for_noise, check_overrides
+from dgproto_algo.hparams.spec import Hparams
+from dgproto_algo.spec.resolve import check_overrides
 from dgproto_algo.spec.shared import NOISE_KEYS
 from dgproto_algo.store.folder import RunFolder
 from noise_protocols import NoisyDataset, labels_of
@@ -31,16 +30,19 @@ from noise_protocols.registry import REGISTERED
 
 @dataclass
 class _Noise:
-    """One dataset's noise settings, and the rows of its ``noise.csv`` by domain.
+    """One dataset's noise settings, and what became of each of its ``sources`` split so far.
 
-    ``counts`` holds the wrong and all training labels of each of the ``sources`` split so far.
+    Attributes:
+        sizes, wrong: the numbers of training labels, and of wrong ones among them.
+        rows: those of ``noise.csv``.
     """
 
     num_classes: int
     settings: Hparams
     data_dir: Any
     sources: int
-    counts: dict[str, tuple[int, int]] = field(default_factory=dict)
+    sizes: dict[str, int] = field(default_factory=dict)
+    wrong: dict[str, int] = field(default_factory=dict)
     rows: dict[str, list[Sequence[object]]] = field(default_factory=dict)
 
 
@@ -60,92 +62,46 @@ class SourceDomain:
 
     def corrupt(self, out: Any, in_: Any, seed: int) -> tuple[Any, Any]:
         """All of ``out`` is validation in DomainBed's loop, so ``noisy_val`` covers all of it."""
-        labels, settings = labels_of(self.dataset), self.noise.settings
-        rate = settings["noise_rate"]
-        protocol = self.noise.num_classes, settings["noise_type"], rate_in(rate, self.name)
-        parts = {"val": out, "in": in_}
-        changes: dict[int, int] = {}
-        for name in ("in", "val") if settings.get("noisy_val") else ("in",):
-            keys = parts[name].keys
-            parts[name] = noisy = NoisyDataset(
-                parts[name],
-                *protocol,
-                noise_seed(seed, name),
-                labels[keys],
-                settings.get("noise_matrix"),
-            )
-            changes |= {keys[at]: int(noisy.targets[at]) for at in noisy.changed}
-        self._record(labels, dict(sorted(changes.items())))
-        counts = self.noise.counts
-        counts[self.name] = len(parts["in"].changed), len(parts["in"])
-        if len(counts) == self.noise.sources:
-            wrong, total = map(sum, zip(*counts.values(), strict=True))
-            nominal = mean_rate(rate, {name: size for name, (_, size) in counts.items()})
-            if not nominal:
-                caveat(NO_NOISY_SOURCE)
-            elif far := noise_far_from(nominal, wrong / max(total, 1)):
-                caveat(far)
-        return parts["val"], parts["in"]
+        labels, noise, settings = labels_of(self.dataset), self.noise, self.noise.settings
+        targets = labels.copy()
 
-    def _record(self, labels: Any, changes: dict[int, int]) -> None:
-        args = script.train_args()
-        if args is None:
-            return
+        def noisy(part: Any, name: str) -> NoisyDataset:
+            view = NoisyDataset(
+                part,
+                noise.num_classes,
+                settings["noise_type"],
+                rate_in(settings["noise_rate"], self.name),
+                seed=noise_seed(seed, name),
+                labels=labels[part.keys],
+                matrix=settings.get("noise_matrix"),
+            )
+            targets[part.keys] = view.targets
+            return view
+
+        in_ = noisy(in_, "in")
+        if settings.get("noisy_val"):
+            out = noisy(out, "val")
+        if args := script.train_args():
+            noise.rows[self.name] = self._rows(labels, targets)
+            print(f"Noise: {len(noise.rows[self.name])} labels changed in domain {self.name}")
+            RunFolder(args.output_dir).write_noise(chain(*noise.rows.values()))
+        noise.sizes[self.name], noise.wrong[self.name] = len(in_), len(in_.changed)
+        if len(noise.sizes) == noise.sources:
+            real = sum(noise.wrong.values()) / max(sum(noise.sizes.values()), 1)
+            check_real_rate(settings["noise_rate"], noise.sizes, real)
+        return out, in_
+
+    def _rows(self, labels: Indices, targets: Indices) -> list[Sequence[object]]:
         classes = getattr(self.dataset, "classes", range(self.noise.num_classes))
         samples = getattr(self.dataset, "samples", None)
-        self.noise.rows[self.name] = [
-            (
-                self.name,
-                index,
-                os.path.relpath(samples[index][0], self.noise.data_dir) if samples else "",
-                classes[labels[index]],
-                classes[label],
-            )
-            for index, label in changes.items()
-        ]
-        print(f"Noise: {len(changes)} labels changed in domain {self.name}")
-        rows = [row for rows in self.noise.rows.values() for row in rows]
-        RunFolder(args.output_dir).write_noise(rows)
+        rows: list[Sequence[object]] = []
+        for index in np.flatnonzero(targets != labels).tolist():
+            path = os.path.relpath(samples[index][0], self.noise.data_dir) if samples else ""
+            rows.append((self.name, index, path, classes[labels[index]], classes[targets[index]]))
+        return rows
 
 
-def extend(datasets: ModuleType) -> None:
-    _patch_split(import_module("domainbed.lib.misc"))
-    base = datasets.MultipleDomainDataset
-    classes = [base]
-    for member in classes:  # the list grows
-        classes += member.__subclasses__()
-        _mark_when_built(member)
-    base.__init_subclass__ = classmethod(_mark_when_built)  # for datasets defined later
-
-
-def _mark_when_built(dataset_class: Any) -> None:
-    original = vars(dataset_class).get("__init__")
-    if original is None:
-        return
-
-    @functools.wraps(original)
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        given = dict(zip(("root", "test_envs", "hparams"), args, strict=False)) | kwargs
-        hparams, outermost = given.get("hparams"), type(self).__init__ is __init__
-        if not outermost or not isinstance(hparams, dict):
-            return
-        noisy = asks_for_noise(hparams)
-        if noisy or script.claimed() or _for_our_algorithm(hparams):
-            check_classes(self)
-        if noisy:
-            _mark(self, given.get("root"), given["test_envs"], hparams)
-
-    dataset_class.__init__ = __init__
-
-
-def _for_our_algorithm(hparams: Hparams) -> bool:
-    """Outside DomainBed's script, its keys are the only sign of one."""
-    given = [hparam for name, hparam in all_hparams().items() if name in hparams]
-    return any(hparam.algorithm and hparam.scope != Scope.DOMAINBED for hparam in given)
-
-
-def _mark(dataset: Any, root: Any, test_envs: list[int], hparams: Hparams) -> None:
+def mark_sources(dataset: Any, root: Any, test_envs: list[int], hparams: Hparams) -> None:
     given = {key: hparams[key] for key in NOISE_KEYS if key in hparams}
     settings = check_overrides("", given, NOISE_KEYS)
     if settings["noise_type"] == "instance":  # its datasets give only augmented images
@@ -173,7 +129,9 @@ def _mark(dataset: Any, root: Any, test_envs: list[int], hparams: Hparams) -> No
                 raise UserError(f"noise needs {type(dataset).__name__}'s domains in its .datasets")
 
 
-def _patch_split(misc: ModuleType) -> None:
+def patch_split() -> None:
+    from domainbed.lib import misc
+
     original = misc.split_dataset
 
     @functools.wraps(original)
@@ -181,4 +139,4 @@ def _patch_split(misc: ModuleType) -> None:
         out, in_ = original(dataset, n, seed)
         return dataset.corrupt(out, in_, seed) if isinstance(dataset, SourceDomain) else (out, in_)
 
-    vars(misc)["split_dataset"] = split_dataset
+    misc.split_dataset = split_dataset

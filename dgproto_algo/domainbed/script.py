@@ -32,7 +32,7 @@ def take_plugin_flags() -> None:
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         parser.add_argument("--plugin", action="append", default=[])
         flags, sys.argv[1:] = parser.parse_known_args()
-        report_errors_plainly()
+        _report_errors_plainly()
         if running("train") and any(word.partition("=")[0] == "--recipe" for word in sys.argv):
             raise UserError(
                 "DomainBed's loop cannot follow --recipe; run `dgproto train` with the same flags"
@@ -58,10 +58,9 @@ def claim_run(args: argparse.Namespace) -> None:
 
     The script copies its flags into every record, so the run's revisions and caveats go there.
     """
-    args.dgproto = {"format": 1, "revisions": {"algorithm": [1]}, "caveats": []}
-    args.dgproto |= {"code": {}, "plugins": {}}
+    revisions = {"algorithm": [1]}  # which stays for DomainBed's own, as in an unmarked run
+    args.dgproto = {"format": 1, "revisions": revisions, "caveats": [], "code": {}, "plugins": {}}
     record_caveats_in(args.dgproto["caveats"])
-    report_errors_plainly()
 
 
 def claimed() -> bool:
@@ -76,7 +75,7 @@ def record_part(name: str, part: Any, revision: int) -> None:
         added["plugins"] |= plugin_digests([part])
 
 
-def report_errors_plainly() -> None:
+def _report_errors_plainly() -> None:
     """Let our own errors end the script with one line and their exit code."""
     previous = sys.excepthook
 

@@ -18,7 +18,7 @@ def test_the_hook_can_be_switched_off(tmp_path):
 
 
 def test_a_folder_of_data_is_no_checkout_but_another_package_is_respected(tmp_path):
-    probe = "import domainbed; print(hasattr(domainbed, 'STAND_IN'))"
+    probe = "import domainbed; print('standin' in domainbed.__file__)"
     (tmp_path / "domainbed" / "data").mkdir(parents=True)
     assert python("-c", probe, cwd=tmp_path).stdout == "True\n"
     (tmp_path / "domainbed" / "__init__.py").touch()

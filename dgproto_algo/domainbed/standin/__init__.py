@@ -1,3 +1,1 @@
 """What ``import domainbed`` gives when there is no checkout: DomainBed's names for our runner."""
-
-STAND_IN = True

@@ -1,0 +1,129 @@
+"""In a checkout too, a result belongs to the code that produced it."""
+
+import contextlib
+import json
+import shutil
+import sys
+
+import pytest
+
+from dgproto_algo.cli.main import main
+from dgproto_algo.domainbed import borrowed
+from dgproto_algo.results import collect
+from dgproto_algo.spec.code import code_digests
+from sweeps.grid import Block
+from sweeps.plan import make_plan
+from tests.support import (
+    SMOOTHED,
+    flags,
+    fresh_domainbed,
+    plugin,
+    python,
+    read_lines,
+    train,
+    train_flags,
+)
+
+SMALL = {"backbone": "digits_cnn", "batch_size": 2}
+IRM = {"algorithm": "IRM", "dataset": "Debug28", "steps": 2}
+IN_THE_ROOT = """
+import dgproto_algo as dg
+import domainbed.datasets
+from domainbed import algorithms, networks
+
+DOMAINS = domainbed.datasets.RotatedDigits.ENVIRONMENTS
+
+@dg.register_algorithm
+class Rooted(algorithms.ProtoCollab):
+    revision = 2
+
+    def build(self):
+        super().build()
+        self.classifier = networks.Classifier(self.featurizer.n_outputs, self.num_classes)
+"""
+
+
+def copy_of(checkout, target):
+    """Return a copy that may be edited, whatever the original's permissions."""
+    for file in checkout.glob("domainbed/**/*.py"):
+        copy = target / file.relative_to(checkout)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
+    return target
+
+
+@contextlib.contextmanager
+def borrowing_from(checkout):
+    with pytest.MonkeyPatch.context() as patch, fresh_domainbed():
+        patch.setenv("DOMAINBED_DIR", str(checkout))
+        patch.setattr(sys, "path", list(sys.path))
+        yield
+
+
+def in_its_loop(checkout, output_dir, **options):
+    """Return what the plugin added to the run's records."""
+    words = flags(dataset="RotatedDigits", steps=1, hparams=SMALL, output_dir=output_dir, **options)
+    python("-m", "domainbed.scripts.train", *words, cwd=checkout)
+    return read_lines(output_dir / "results.jsonl")[-1]["args"]["dgproto"]
+
+
+def trials_by_row(runs):
+    return sorted(collect(runs).query("domain == '0'").drop_duplicates("label").n)
+
+
+@pytest.mark.slow
+def test_in_its_loop_other_code_gets_its_own_row_and_reformatted_code_does_not(checkout, tmp_path):
+    texts = [
+        SMOOTHED,
+        SMOOTHED.replace("        return {", "\n        # the mean\n        return  {"),
+        SMOOTHED.replace("sum(losses) / len(losses)", "sum(losses)"),
+    ]
+    digests = []
+    for trial, text in enumerate(texts):
+        options = {"plugin": plugin(tmp_path, text, f"v{trial}.py"), "trial_seed": trial}
+        added = in_its_loop(checkout, tmp_path / f"runs/{trial}", algorithm="Smoothed", **options)
+        digests.append(added["code"]["algorithm"])
+    assert digests[0] == digests[1] != digests[2]
+    assert trials_by_row(tmp_path / "runs") == [1, 2]
+
+
+@pytest.mark.slow
+def test_its_loop_runs_a_plugin_in_its_root_and_records_that_ones_revision(checkout, tmp_path):
+    root = copy_of(checkout, tmp_path / "DomainBed")
+    plugin(root, IN_THE_ROOT, "rooted.py")
+    added = in_its_loop(root, tmp_path / "run", algorithm="Rooted", plugin="rooted.py")
+    assert added["revisions"] == {"algorithm": [2]} and list(added["plugins"]) == ["rooted"]
+
+
+@pytest.mark.slow
+def test_a_borrowed_class_has_one_digest_in_any_process_and_place(checkout, tmp_path):
+    root = copy_of(checkout, tmp_path / "DomainBed")
+    python("-m", "dgproto_algo", "train", *train_flags(tmp_path / "a", SMALL, **IRM), cwd=root)
+    there = json.loads((tmp_path / "a" / "summary.json").read_text())["code"]
+    with borrowing_from(checkout):
+        here = train(tmp_path / "b", SMALL, **IRM)["code"]
+        afterwards = code_digests({"algorithm": borrowed.algorithm("IRM").code_of})
+    assert there == here == afterwards != {}
+
+
+def test_an_edit_of_a_borrowed_class_is_refused_and_gets_its_own_row(checkout, tmp_path, capsys):
+    root, runs = copy_of(checkout, tmp_path / "DomainBed"), tmp_path / "runs"
+    file = root / "domainbed" / "algorithms.py"
+    file.write_text(file.read_text().replace("logits[::2] * scale", "logits[::2] * scale * 2"))
+    with borrowing_from(checkout):
+        train(runs / "0", SMALL, **IRM)
+    with borrowing_from(root):
+        assert main(["train", *train_flags(runs / "0", SMALL, **IRM)]) == 2
+        assert "the code of its algorithm" in capsys.readouterr().err
+        train(runs / "1", SMALL, trial_seed=1, **IRM)
+    assert trials_by_row(runs) == [1, 1]
+
+
+def test_borrowed_jobs_keep_their_names(domainbed, tmp_path):
+    block = Block(["Debug28"], ["IRM", "DANN"], trials=1, test_envs=[0], n_hparams=2)
+    assert list(make_plan([block], {"output_dir": str(tmp_path)}, {}).jobs) == [
+        "Debug28-IRM-env0-trial0-393f9eddb3",
+        "Debug28-IRM-env0-trial0-907324d7ea",
+        "Debug28-DANN-env0-trial0-d2557c32cd",
+        "Debug28-DANN-env0-trial0-1d178d12e0",
+    ]
