@@ -113,7 +113,8 @@ class Algorithm(Trainable):
         self.hparams = complete(type(self), input_shape, hparams)
         channels = input_shape[0] + self.extra_channels
         self.featurizer = build_backbone(channels, self.hparams, input_shape[-1])
-        self.dropout = nn.Dropout(self.hparams["resnet_dropout"] * self.featurizer.takes_dropout)
+        dropout = self.hparams["resnet_dropout"] if self.featurizer.takes_dropout else 0
+        self.dropout = nn.Dropout(dropout)
         self.classifier = self.new_classifier()
         self._updates = 0
         self.build()

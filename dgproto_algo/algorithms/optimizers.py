@@ -33,11 +33,10 @@ def build_optimizer(model: nn.Module, groups: Groups, hparams: Hparams) -> torch
 def _with_head_apart(model: nn.Module, groups: Groups, lr: float, factor: float) -> Groups:
     in_backbone, split = set(backbone_parameters(model)), []
     for group in groups:
-        body, head = (
-            [p for p in group["params"] if (p in in_backbone) == b] for b in (True, False)
-        )
-        split += [group | {"params": body}]
-        split += [group | {"params": head, "lr": group.get("lr", lr) * factor}]
+        body = [p for p in group["params"] if p in in_backbone]
+        head = [p for p in group["params"] if p not in in_backbone]
+        split.append(group | {"params": body})
+        split.append(group | {"params": head, "lr": group.get("lr", lr) * factor})
     return [group for group in split if group["params"]]
 
 

@@ -150,6 +150,8 @@ class Hparam:
     """One hyper-parameter. ``algorithm`` is filled in with the class that declares it.
 
     A shared key or a callback's may name its ``role``, where that is not its owner's usual one.
+    ``idle`` says whether other keys leave it no effect. It is then put at its default, so that
+    equal runs share a row.
     """
 
     name: str
@@ -161,3 +163,4 @@ class Hparam:
     scope: Scope = Scope.ALGORITHM
     algorithm: str | None = None
     role: Role | None = None
+    idle: Callable[[Hparams], bool] | None = None

@@ -10,7 +10,7 @@ import numpy as np
 from dgproto_algo.errors import UserError, nearest, unknown, warn
 from dgproto_algo.hparams.spec import Hparam, Hparams, plain, seed_hash
 from dgproto_algo.spec import registry
-from dgproto_algo.spec.owners import all_hparams, hparams_of
+from dgproto_algo.spec.owners import all_hparams, common_hparams, hparams_of
 from dgproto_algo.spec.shared import PAPER_BACKBONE, variant_of
 
 _SHORTHANDS = {"resnet18": "resnet18.tv_in1k", "resnet50_augmix": "resnet50.ram_in1k"}
@@ -149,6 +149,8 @@ def apply_overrides(
         raise UserError("weights_part needs weights")
     if hparams["weights"] and not hparams["pretrained"]:
         raise UserError("weights names a file but pretrained is false; drop one of the two")
+    keys = hparams_of(algorithm) | common_hparams()
+    hparams |= {name: key.default for name, key in keys.items() if key.idle and key.idle(hparams)}
     owners = [registry.algorithm_class(algorithm)] if registry.has_algorithm(algorithm) else []
     for owner in owners + registry.callback_classes():
         hparams = owner.checked_hparams(hparams)

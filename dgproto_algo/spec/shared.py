@@ -98,7 +98,8 @@ _TRAINING.append(
 
 _OPTIMISER = [
     Hparam("optimizer", "adam", one_of("adam", "adamw", "sgd"), "The optimiser."),
-    Hparam("sgd_momentum", 0.9, BELOW_ONE, "SGD's momentum."),
+    Hparam("sgd_momentum", 0.9, BELOW_ONE, "SGD's momentum.",
+           idle=lambda hp: hp["optimizer"] != "sgd"),
     Hparam("head_lr_mult", 1.0, POSITIVE,
            "The learning rate of everything outside the backbone, as a multiple of `lr`."),
     *_scoped(
@@ -106,9 +107,11 @@ _OPTIMISER = [
         Hparam("lr_schedule", "constant", one_of("constant", "cosine", "step"),
                "After any warm-up, the rate stays, falls to 0 along a cosine, or falls in steps."),
         Hparam("lr_milestones", [0.5, 0.75], _SHARES,
-               "The shares of the run at which `step` divides the rate by 10."),
+               "The shares of the run at which `step` divides the rate by 10.",
+               idle=lambda hp: hp["lr_schedule"] != "step"),
         Hparam("lr_warmup_steps", 0, integer(0), "Steps over which the rate rises linearly."),
-        Hparam("head_only_steps", 0, integer(0), "Steps before the backbone starts to train."),
+        Hparam("head_only_steps", 0, integer(0), "Steps before the backbone starts to train.",
+               idle=lambda hp: hp["freeze_until"] == "all"),
     ),
 ]
 

@@ -5,14 +5,14 @@ from torch import Tensor, nn
 
 from dgproto_algo.algorithms.base import Algorithm, Terms, joined
 from dgproto_algo.algorithms.batch import Batch
+from dgproto_algo.algorithms.losses import negative_labels
 from dgproto_algo.algorithms.protocollab import attention
 from dgproto_algo.algorithms.protocollab.cbam import CBAM
-from dgproto_algo.algorithms.protocollab.hparams import DEFAULTS, MAIN_LOSS_KEYS
+from dgproto_algo.algorithms.protocollab.hparams import DEFAULTS
 from dgproto_algo.algorithms.protocollab.main_loss import MainLoss
 from dgproto_algo.algorithms.protocollab.margin import margin_loss
 from dgproto_algo.algorithms.protocollab.prototypes import PrototypeAlignment
 from dgproto_algo.backbones import pool
-from dgproto_algo.hparams.spec import Hparams
 from dgproto_algo.spec.registry import register_algorithm
 
 # Eq. 1 and 3 are sums, weighted for the paper's 3 × 8 images. Other batches are scaled to that.
@@ -30,12 +30,6 @@ class ProtoCollab(Algorithm):
     batch_dependent = False
     defaults = DEFAULTS
     backbone_losses = ("lambda_align",)
-
-    @classmethod
-    def checked_hparams(cls, hparams: Hparams) -> Hparams:
-        """Put the other main losses' keys at their defaults, so that equal runs share a row."""
-        idle = [keys for name, keys in MAIN_LOSS_KEYS.items() if name != hparams["main_loss"]]
-        return hparams | {key.name: key.default for keys in idle for key in keys}
 
     def build(self) -> None:
         width = self.featurizer.n_outputs
@@ -68,7 +62,7 @@ class ProtoCollab(Algorithm):
             terms["proto_dist"] = self.alignment.spread()
             loss = loss + hp["lambda_align"] * terms["loss_align"]
         if hp["lambda_collab"]:
-            terms |= self.collaborative_terms(z, y, attention.negative_labels(y, self.num_classes))
+            terms |= self.collaborative_terms(z, y, negative_labels(y, self.num_classes))
             loss = loss + hp["lambda_collab"] * terms["loss_collab"]
         return {"loss": loss, **terms}  # Eq. 13
 

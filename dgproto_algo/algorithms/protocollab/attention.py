@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dgproto_algo.algorithms.losses import negative_labels as negative_labels
 from dgproto_algo.algorithms.losses import negative_learning_losses
 
 

@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+REDUCTION = 16
+KERNEL = 7
+
 
 class CBAM(nn.Module):
     """A channel gate, then a spatial gate, on a feature map ``[N, D, H, W]``.
@@ -11,12 +14,12 @@ class CBAM(nn.Module):
     identity. The usual start would scale pretrained features by about a quarter.
     """
 
-    def __init__(self, width: int, reduction: int = 16, kernel: int = 7) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        hidden = max(width // reduction, 1)
+        hidden = max(width // REDUCTION, 1)
         self.squeeze = nn.Linear(width, hidden, bias=False)
         self.excite = nn.Linear(hidden, width, bias=False)
-        self.spatial = nn.Conv2d(2, 1, kernel, padding=kernel // 2, bias=False)
+        self.spatial = nn.Conv2d(2, 1, KERNEL, padding=KERNEL // 2, bias=False)
         nn.init.zeros_(self.excite.weight)
         nn.init.zeros_(self.spatial.weight)
 

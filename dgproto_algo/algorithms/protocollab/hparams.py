@@ -8,6 +8,11 @@ from dgproto_algo.hparams.spec import FRACTION, NON_NEGATIVE, POSITIVE, Hparam, 
 
 MAIN_LOSS_KEYS = {"ce": (), "gce": GCE_KEYS, "sce": SCE_KEYS, "elr": ELR_KEYS}
 
+
+def _of_main_loss(name: str, key: Hparam) -> Hparam:
+    return replace(key, search=None, idle=lambda hp: hp["main_loss"] != name)
+
+
 # fmt: off
 DEFAULTS = (
     Hparam("lambda_margin", 0.01, NON_NEGATIVE, "Weight of margin ranking (Eq. 1); 0 skips it.",
@@ -34,6 +39,6 @@ DEFAULTS = (
            "Eq. 9's cross-entropy towards the negative label, or NLNL's loss away from it."),
     Hparam("main_loss", "ce", one_of(*MAIN_LOSS_KEYS),
            "Eq. 12's cross-entropy, or the loss of GCE, SCE or ELR, with that baseline's keys."),
-    *(replace(key, search=None) for keys in MAIN_LOSS_KEYS.values() for key in keys),
+    *(_of_main_loss(name, key) for name, keys in MAIN_LOSS_KEYS.items() for key in keys),
 )
 # fmt: on

@@ -69,19 +69,12 @@ class Cleaner(Callback):
         Hparam("clean_labels", False, FLAG,
                "Find wrong training labels, and stop training on them."),
         Hparam("clean_rounds", 4, integer(1, 10**6),
-               "How often labels are checked, evenly over the run; once on a frozen backbone."),
+               "How often labels are checked, evenly over the run; once on a frozen backbone.",
+               idle=lambda hp: not hp["clean_labels"] or hp["freeze_until"] == "all"),
         Hparam("clean_action", "drop", one_of("drop", "relabel"),
-               "`relabel` keeps a flagged image under its suggested label, if that is 90% sure."),
+               "`relabel` keeps a flagged image under its suggested label, if that is 90% sure.",
+               idle=lambda hp: not hp["clean_labels"]),
     )  # fmt: skip
-
-    @classmethod
-    def checked_hparams(cls, hparams: Hparams) -> Hparams:
-        """Put keys without an effect at their defaults, so that equal runs share a row."""
-        idle = {
-            "clean_action": not hparams["clean_labels"],
-            "clean_rounds": not hparams["clean_labels"] or hparams["freeze_until"] == "all",
-        }
-        return hparams | {h.name: h.default for h in cls.defaults if idle.get(h.name)}
 
     @classmethod
     def revisions(cls) -> dict[str, list[int]]:

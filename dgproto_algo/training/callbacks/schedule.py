@@ -4,9 +4,8 @@ from typing import Any
 
 from dgproto_algo.algorithms.optimizers import backbone_parameters, lr_factor
 from dgproto_algo.caveats import caveat
-from dgproto_algo.hparams.spec import Hparams
 from dgproto_algo.spec.registry import register_callback
-from dgproto_algo.spec.shared import SHARED, is_scheduled
+from dgproto_algo.spec.shared import is_scheduled
 from dgproto_algo.training.callbacks.base import Callback
 
 
@@ -14,16 +13,6 @@ from dgproto_algo.training.callbacks.base import Callback
 class Schedule(Callback):
     name = "lr_scheduler"
     switch = None
-
-    @classmethod
-    def checked_hparams(cls, hparams: Hparams) -> Hparams:
-        """Put keys without an effect at their defaults, so that equal runs share a row."""
-        idle = {
-            "sgd_momentum": hparams["optimizer"] != "sgd",
-            "lr_milestones": hparams["lr_schedule"] != "step",
-            "head_only_steps": hparams["freeze_until"] == "all",
-        }
-        return hparams | {name: SHARED[name].default for name in idle if idle[name]}
 
     def on_start(self) -> None:
         self.active, self.step = is_scheduled(self.hparams), 0

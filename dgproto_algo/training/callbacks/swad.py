@@ -37,7 +37,8 @@ class Swad(Callback):
                "How far the threshold lies above the loss at the valley's start.",
                variants=(Variant(("VLCS",), 0.2),)),
         Hparam("swad_loss", "ce", one_of("ce", "error"),
-               "The validation loss: cross-entropy or, for noisy labels, 1 − accuracy."),
+               "The validation loss: cross-entropy or, for noisy labels, 1 − accuracy.",
+               idle=lambda hp: not hp["swad"]),
         Hparam("swad_stop", False, FLAG,
                "Stop when the valley ends. `iid` and `last` then come from a shorter run.",
                role=Role.SHARED),
@@ -55,7 +56,7 @@ class Swad(Callback):
     def checked_hparams(cls, hparams: Hparams) -> Hparams:
         if hparams["swad_stop"] and not hparams["swad"]:
             raise UserError("swad_stop needs swad: true")
-        return hparams if hparams["swad"] else hparams | {"swad_loss": "ce"}  # it has no effect
+        return hparams
 
     def in_step(self) -> None:
         if not self.valley.ended:

@@ -9,6 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from dgproto_algo import ProtoCollab, default_hparams
+from dgproto_algo.algorithms.losses import negative_labels
 from dgproto_algo.algorithms.protocollab import attention
 from dgproto_algo.algorithms.protocollab.cbam import CBAM
 from dgproto_algo.errors import DivergedError
@@ -52,7 +53,7 @@ def test_every_term_and_gradient_match_the_equations(monkeypatch, classes, batch
         z = torch.randn(len(labels), WIDTH, 3, 2, dtype=torch.float64, requires_grad=True)
         y = torch.tensor(labels)
         state = torch.get_rng_state()
-        negatives = attention.negative_labels(y, classes).tolist()
+        negatives = negative_labels(y, classes).tolist()
         torch.set_rng_state(state)
         terms = model.objective([(z, y)])
         inputs = [z, *model.parameters()]
@@ -84,7 +85,7 @@ def test_closed_form_masks_match_autograd(width, side, percentile, ties, seed):
 
 def test_negative_labels_are_uniform_over_the_other_classes():
     torch.manual_seed(0)
-    shares = attention.negative_labels(torch.full((30_000,), 2), 4).bincount() / 30_000
+    shares = negative_labels(torch.full((30_000,), 2), 4).bincount() / 30_000
     assert_close(shares, torch.tensor([1, 1, 0, 1]) / 3, atol=0.01, rtol=0)
     assert shares[2] == 0
 
