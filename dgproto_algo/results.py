@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import pandas
 
-from dgproto_algo.reporting.report import DEFAULT_SELECTIONS, Report
+from dgproto_algo.reporting.report import Report
 from dgproto_algo.reporting.tables import Style
 
 
 def collect(
     *input_dirs: str | os.PathLike[str],
-    selections: Sequence[str] = DEFAULT_SELECTIONS,
+    selections: Sequence[str] | None = None,
     spread: str = "domainbed",
     tune: Sequence[str] = (),
 ) -> pandas.DataFrame:

@@ -63,7 +63,7 @@ def markdown(corner: str, lines: Mapping[str, Mapping[str, str]]) -> str:
 
 
 def figure(cell: Cell) -> str:
-    return STYLE.figure(cell.mean, cell.spread(STYLE.spread))
+    return STYLE.number(cell.mean, cell.spread(STYLE.spread))
 
 
 def gap(cell: Cell, base: Cell) -> str:
@@ -172,8 +172,8 @@ def beside_the_paper() -> str:
     for table, metric in ((5, "ood"), (3, "id")):
         [(row, cell)] = matches(table, rows_of("pacs_resnet50", "swad", metric))
         column = f"{metric.upper()} (its Table {table})"
-        ours[column] = style.figure(row.average.mean)
-        printed[column] = style.figure(cell.mean, cell.spread)
+        ours[column] = style.number(row.average.mean)
+        printed[column] = style.number(cell.mean, cell.spread)
     return markdown(
         "ProtoCollab", {"The paper, three trials": printed, "Ours, one short trial": ours}
     )

@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from dgproto_algo.reporting.report import DEFAULT_SELECTIONS, Report
+    from dgproto_algo.reporting.report import Report
     from dgproto_algo.reporting.tables import Style
 
     if args.paper and not args.table:
@@ -53,9 +53,15 @@ def run(args: argparse.Namespace) -> None:
     name = output.name.lower().removesuffix(".gz") if output else ""
     format = args.format or next((f for f, end in _SUFFIXES.items() if name.endswith(end)), "text")
     style = Style(args.spread, (2 if args.table else 1) if args.digits is None else args.digits)
-    selections = args.selection or DEFAULT_SELECTIONS
-    layout = args.table, args.paper, args.metric
-    report = Report.of(args.input_dir, selections, style, *layout, args.tune)
+    report = Report.of(
+        args.input_dir,
+        args.selection,
+        style,
+        table=args.table,
+        with_paper=args.paper,
+        metrics=args.metric,
+        tune=args.tune,
+    )
     text = report.render(format)
     if output and is_gzip(output):
         output.write_bytes(gzip.compress(text.encode("utf-8", "backslashreplace"), mtime=0))

@@ -90,8 +90,8 @@ def _tsne(args: argparse.Namespace, plots: Any) -> Any:
 
 def _noise(args: argparse.Namespace, plots: Any) -> Any:
     """ID and OOD accuracy against the noise rate."""
-    from dgproto_algo.reporting.report import Report, views
-    from dgproto_algo.reporting.tables import Style
+    from dgproto_algo.reporting.report import Report
+    from dgproto_algo.reporting.tables import Style, views
 
     wanted = [args.selection] if args.selection else ["swad", "iid"]
     found = views(Report.of(args.input_dir, wanted, Style(args.spread)).rows)

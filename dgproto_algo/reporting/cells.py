@@ -3,13 +3,15 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import fmean, pstdev, stdev
+from typing import Any
+
+import pandas
 
 from dgproto_algo.caveats import tally
 from dgproto_algo.hparams.spec import Role
-from dgproto_algo.reporting.reading import OPTIMISER_KEYS
-from dgproto_algo.reporting.selection import SELECTIONS, HeldOut, Pick, Picks
+from dgproto_algo.reporting.selection import OPTIMISER_KEYS, SELECTIONS
 from dgproto_algo.spec.catalog import ALGORITHMS
 from dgproto_algo.spec.identity import Noise, Setting, pairs_text
 from dgproto_algo.spec.shared import shared_defaults
@@ -20,14 +22,9 @@ SPREADS = {
     "std": "sample standard deviation",
 }
 _KINDS = {"balanced": "balanced accuracy", "worst": "worst-domain accuracy", "by_class": "accuracy"}
-METRICS = (
-    "ood",
-    "id",
-    "val",
-    *(f"{part}_{kind}" for kind in _KINDS for part in ("ood", "id")),
-    "val_balanced",
-)
-TEST_METRICS = METRICS[:2]
+TEST_METRICS = ("ood", "id")
+_FURTHER = [f"{part}_{kind}" for kind in _KINDS for part in TEST_METRICS]
+METRICS = (*TEST_METRICS, "val", *_FURTHER, "val_balanced")
 CONFIDENCE = 0.95
 
 
@@ -43,21 +40,11 @@ class Difference:
 
 @dataclass
 class Cell:
-    """A figure for each trial, and the runs behind it.
-
-    Attributes:
-        missing: the runs that comparable cells have and this one lacks, in words.
-        versus_erm: its difference from ERM on the same data, labels and recipe, cleaned alike.
-        versus_plain: its difference from the same algorithm, uncleaned and at its own defaults.
-        drop: its difference from the same setting on clean labels.
-    """
+    """A result for each trial, the runs behind it, and those that comparable cells have too."""
 
     trials: dict[int, float]
     runs: dict[int, list[str]]
     missing: list[str]
-    versus_erm: Difference | None = None
-    drop: Difference | None = None
-    versus_plain: Difference | None = None
 
     @property
     def mean(self) -> float | None:
@@ -74,7 +61,13 @@ class Cell:
 
 @dataclass
 class Row:
-    """One setting, selection and metric: a cell for each held-out domain, and their average."""
+    """One setting, selection and metric: a cell for each held-out domain, and their average.
+
+    Attributes:
+        baselines: the rows to compare with, if they were run. ``vs_erm`` is ERM on the same data,
+            labels and recipe, cleaned alike. ``vs_plain`` is the same algorithm, uncleaned and at
+            its own defaults. ``drop`` is the same setting on clean labels.
+    """
 
     setting: Setting
     selection: str
@@ -82,26 +75,37 @@ class Row:
     by_domain: dict[str, Cell]
     average: Cell
     caveats: list[str]
+    baselines: dict[str, "Row"] = field(default_factory=dict)
 
-    def cells(self) -> dict[str | None, Cell]:
-        return {**self.by_domain, None: self.average}  # type: ignore[dict-item]
+    @property
+    def without_noise(self) -> Setting:
+        return replace(self.setting, noise=Noise())
 
+    @property
+    def metric_title(self) -> str:
+        part, _, kind = self.metric.partition("_")
+        return f"{part.upper()} {_KINDS.get(kind, 'accuracy')}"
 
-def metric_title(metric: str) -> str:
-    part, _, kind = metric.partition("_")
-    return f"{part.upper()} {_KINDS.get(kind, 'accuracy')}"
+    @property
+    def selection_title(self) -> str:
+        return f"selection: {SELECTIONS.get(self.selection, self.selection)}"
+
+    def cell(self, domain: str | None) -> Cell:
+        return self.average if domain is None else self.by_domain[domain]
+
+    def difference(self, baseline: str, domain: str | None = None) -> Difference | None:
+        base = self.baselines.get(baseline)
+        return paired(self.cell(domain), base.cell(domain)) if base else None
 
 
 def paired(cell: Cell, base: Cell) -> Difference | None:
-    gaps = [
-        value - base.trials[trial] for trial, value in cell.trials.items() if trial in base.trials
-    ]
+    gaps = [x - base.trials[trial] for trial, x in cell.trials.items() if trial in base.trials]
     if len(gaps) < 2:
         return Difference(gaps[0], None, None, 1) if gaps else None
-    from scipy.special import stdtrit
+    from scipy import stats  # slow to import
 
     n, mean = len(gaps), fmean(gaps)
-    half = float(stdtrit(n - 1, (1 + CONFIDENCE) / 2)) * stdev(gaps) / math.sqrt(n)
+    half = float(stats.t.ppf((1 + CONFIDENCE) / 2, df=n - 1)) * stdev(gaps) / math.sqrt(n)
     return Difference(mean, mean - half, mean + half, n)
 
 
@@ -115,55 +119,51 @@ def average_of(cells: list[Cell], combine: Callable[[Iterable[float]], float] = 
     )
 
 
-def build_rows(picks: Picks, metrics: Sequence[str] = TEST_METRICS) -> list[Row]:
+def build_rows(picks: pandas.DataFrame, metrics: Sequence[str]) -> list[Row]:
+    """Take the frame that :func:`select` returns."""
     # A row is expected to have every trial and held-out domain of any run that it compares with.
     # So all averages that are ever subtracted from one another are over the same domains.
-    slots: dict[object, set[tuple[int, HeldOut]]] = defaultdict(set)
-    for (setting, _), chosen in picks.items():
-        slots[_experiment(setting)] |= chosen.keys()
-    rows = {
-        (setting, name, metric): _row(setting, name, metric, chosen, slots[_experiment(setting)])
-        for (setting, name), chosen in picks.items()
-        for metric in metrics
-        if any(_has(pick, metric) for pick in chosen.values())
-        and (name, metric[:3]) != ("oracle", "val")  # which is on the held-out domain
-    }
+    experiment = picks.setting.map(lambda s: (s.dataset, s.domains, s.data, s.recipe))
+    rows = []
+    for _, comparable in picks.groupby(experiment, sort=False):
+        trials, columns = sorted(set(comparable.trial)), sorted(set(comparable.held_out))
+        for (_, selection), same in comparable.groupby(["setting", "selection"], sort=False):
+            chosen = list(same.itertuples())
+            for metric in dict.fromkeys(metrics):
+                if selection == "oracle" and metric.startswith("val"):
+                    continue  # it is on the held-out domain
+                if having := [pick for pick in chosen if _has(pick, metric)]:
+                    rows.append(_row(having, metric, trials, columns))
+    _add_baselines(rows)
+    return sorted(rows, key=_order)
+
+
+def _has(pick: Any, metric: str) -> bool:
+    return any(key.partition("/")[0] == metric for key in pick.result.accuracies)
+
+
+def _add_baselines(rows: list[Row]) -> None:
+    by_setting = {(row.setting, row.selection, row.metric): row for row in rows}
     # ERM's revision has nothing to do with another algorithm's. The latest is the control.
-    controls = {
-        (_without_revision(setting, "algorithm"), name, metric): rows[setting, name, metric]
-        for setting, name, metric in sorted(rows, key=lambda key: _recency(key[0]))
-        if setting.algorithm == "ERM"
+    erm = {
+        (_without_revision(row.setting, "algorithm"), row.selection, row.metric): row
+        for row in sorted(rows, key=lambda row: _recency(row.setting))
+        if row.setting.algorithm == "ERM"
     }
-    of_erm = {key for setting, _, _ in controls for key, _ in setting.method}  # its callbacks'
-    for (setting, name, metric), row in rows.items():
-        found = (controls.get((control, name, metric)) for control in _controls(setting, of_erm))
-        erm = next(filter(None, found), None)
-        clean = rows.get((replace(setting, noise=Noise()), name, metric))
-        averaging = setting.keys_of(Role.AVERAGING)
-        uncleaned = replace(_without_revision(setting, "judge"), method=averaging)
-        plain = rows.get((uncleaned, name, metric))
-        if metric.endswith("by_class"):  # a class that only some rows have is not compared
-            others = (
-                other if other and other.by_domain.keys() == row.by_domain.keys() else None
-                for other in (plain, erm, clean)
-            )
-            plain, erm, clean = others
-        for domain, cell in row.cells().items():
-            if plain and plain is not row:
-                cell.versus_plain = paired(cell, plain.cells()[domain])
-            if erm and erm is not row:
-                cell.versus_erm = paired(cell, erm.cells()[domain])
-            if clean and clean is not row:
-                cell.drop = paired(cell, clean.cells()[domain])
-    return sorted(rows.values(), key=_order)
-
-
-def _has(pick: Pick, metric: str) -> bool:
-    return pick.figure(metric) is not None or any(k.startswith(f"{metric}/") for k in pick.more)
-
-
-def _experiment(setting: Setting) -> object:
-    return setting.dataset, setting.domains, setting.data, setting.recipe
+    of_erm = {key for setting, _, _ in erm for key, _ in setting.method}  # its callbacks'
+    for row in rows:
+        setting, view = row.setting, (row.selection, row.metric)
+        averaged_alike, cleaned_alike = (erm.get((s, *view)) for s in _controls(setting, of_erm))
+        plain = replace(_without_revision(setting, "judge"), method=setting.keys_of(Role.AVERAGING))
+        found = {
+            "vs_erm": averaged_alike or cleaned_alike,
+            "vs_plain": by_setting.get((plain, *view)),
+            "drop": by_setting.get((row.without_noise, *view)),
+        }
+        for name, base in found.items():
+            # A class that only some rows have is not compared.
+            if base and base is not row and base.by_domain.keys() == row.by_domain.keys():
+                row.baselines[name] = base
 
 
 def _controls(setting: Setting, of_erm: set[str]) -> list[Setting]:
@@ -186,63 +186,59 @@ def _recency(setting: Setting) -> int:
     return int(text) if text.isdecimal() else 0
 
 
-def _row(
-    setting: Setting,
-    selection: str,
-    metric: str,
-    chosen: dict[tuple[int, HeldOut], Pick],
-    slots: set[tuple[int, HeldOut]],
-) -> Row:
-    trials, columns = sorted({trial for trial, _ in slots}), sorted({held for _, held in slots})
+def _row(picks: list[Any], metric: str, trials: list[int], columns: list[tuple[int, ...]]) -> Row:
+    setting, selection = picks[0].setting, picks[0].selection
+    results = {(pick.trial, pick.held_out): pick.result for pick in picks}
     if len(columns[0]) == 1:
         columns = [(env,) for env in range(len(setting.domains))]
-    by_domain, chosen = {}, {slot: pick for slot, pick in chosen.items() if _has(pick, metric)}
+    by_domain = {}
     for held_out in columns:
         name = "+".join(setting.domains[env] for env in held_out) or "none"
-        found = {trial: chosen[trial, held_out] for trial in trials if (trial, held_out) in chosen}
+        found = {
+            trial: results[trial, held_out] for trial in trials if (trial, held_out) in results
+        }
         by_domain[name] = Cell(
-            {trial: 100 * (pick.figure(metric) or 0) for trial, pick in found.items()},
-            {trial: [run.path for run in pick.runs] for trial, pick in found.items()},
+            {trial: 100 * (r.accuracies.get(metric) or 0) for trial, r in found.items()},
+            {trial: [run.path for run in result.runs] for trial, result in found.items()},
             [f"{name} trial {trial}" for trial in trials if trial not in found],
         )
     average = average_of(list(by_domain.values()), min if metric == "ood_worst" else fmean)
     if metric.endswith("by_class"):
-        by_domain = _by_class(metric, chosen, average)
+        by_domain = _by_class(picks, metric, average)
         average = replace(average_of(list(by_domain.values())), missing=average.missing)
-    return Row(setting, selection, metric, by_domain, average, _caveats(setting, selection, chosen))
+    return Row(setting, selection, metric, by_domain, average, _caveats(picks))
 
 
-def _by_class(metric: str, chosen: dict[tuple[int, HeldOut], Pick], whole: Cell) -> dict[str, Cell]:
+def _by_class(picks: list[Any], metric: str, whole: Cell) -> dict[str, Cell]:
     """Average each class over the held-out domains that have it, in the trials of ``whole``."""
     found: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for (trial, _), pick in chosen.items():
-        for key, value in pick.more.items():
+    for pick in picks:
+        for key, value in pick.result.accuracies.items():
             if key.startswith(f"{metric}/"):
-                found[key.partition("/")[2]][trial].append(100 * value)
+                found[key.partition("/")[2]][pick.trial].append(100 * value)
     return {
         name: Cell({t: fmean(v) for t, v in trials.items() if t in whole.trials}, whole.runs, [])
         for name, trials in sorted(found.items())
     }
 
 
-def _caveats(
-    setting: Setting, selection: str, chosen: dict[tuple[int, HeldOut], Pick]
-) -> list[str]:
-    counts = [pick.candidates for pick in chosen.values()]
-    runs = list({run.path: run for pick in chosen.values() for run in pick.runs}.values())
+def _caveats(picks: list[Any]) -> list[str]:
+    setting, selection = picks[0].setting, picks[0].selection
+    counts = [pick.candidates for pick in picks]
+    runs = list(dict.fromkeys(run for pick in picks for run in pick.result.runs))
     caveats = tally([[c for c in run.caveats if c.selection in (None, selection)] for run in runs])
-    if any(pick.clean_validation for pick in chosen.values()):
+    if any(pick.ignores_noisy_val for pick in picks):
         caveats.append("the runs have noisy_val, but this selection validates on clean labels")
     number = f"{min(counts)} to {max(counts)}" if min(counts) < max(counts) else max(counts)
-    if any(pick.tuned for pick in chosen.values()):
+    if any(pick.is_tuned for pick in picks):
         caveats.append(f"each figure is the best on validation among {number} tuned settings")
     elif max(counts) > 1:
         caveats.append(f"each figure is selected from {number} hyper-parameter draws")
-    elif any(run.hparams_seed for run in runs):
+    elif any(run.spec.hparams_seed for run in runs):
         caveats.append("the hyper-parameters are random draws, not the defaults")
     else:  # DomainBed's defaults are not the paper's
         expected = shared_defaults(setting.dataset) | dict(setting.recipe)
-        used = zip(OPTIMISER_KEYS, runs[0].optimiser, strict=True)
+        used = [(key, runs[0].spec.hparams.get(key)) for key in OPTIMISER_KEYS]
         if other := tuple((k, value) for k, value in used if value not in (None, expected[k])):
             caveats.append(f"its defaults differ from the paper's in {pairs_text(other)}")
     return caveats

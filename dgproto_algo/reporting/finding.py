@@ -1,6 +1,5 @@
-"""Find the finished runs below folders and in files of figures, and count none twice."""
+"""Find the finished runs below folders and in runs files, and count none twice."""
 
-import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -8,8 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dgproto_algo.errors import UserError, some, warn
-from dgproto_algo.reporting import figures
-from dgproto_algo.reporting.reading import FinishedRun, read_figures, read_folder
+from dgproto_algo.reporting.reading import FinishedRun, read_folder, read_runs_file
+from dgproto_algo.reporting.runs_file import is_runs_file
+from dgproto_algo.reporting.selection import by_row
 from dgproto_algo.spec.identity import told_apart
 from dgproto_algo.store.folder import RunFolder
 
@@ -22,38 +22,42 @@ class Found:
     unfinished: list[str] = field(default_factory=list)
     damaged: list[str] = field(default_factory=list)
     copies: list[str] = field(default_factory=list)
-    from_logits: bool = False
+
+    def census(self) -> str:
+        left_out = {"unfinished": self.unfinished, "damaged": self.damaged, "copied": self.copies}
+        counts = " and ".join(f"{len(runs)} {kind}" for kind, runs in left_out.items() if runs)
+        total = f"{len(self.runs)} finished runs"
+        return f"{total}; {counts} left out." if counts else f"{total}."
 
 
 def find_runs(input_dirs: Iterable[str | os.PathLike[str]], from_logits: bool = False) -> Found:
-    """Read every run, and every file of saved figures, at any depth.
+    """Read every run folder and runs file, at any depth.
 
     What cannot be used is named in a warning. With ``from_logits``, an earlier release's runs get
-    the figures that their summaries lack.
+    the metrics that their summaries lack.
     """
-    found = Found(from_logits=from_logits)
-    seen: set[str] = set()
-    saved: list[Path] = []
-    for input_dir in input_dirs:
-        root = Path(input_dir).expanduser()
-        if figures.has_suffix(root.name) and not root.is_dir():
-            saved.append(root)
-            continue
-        if not root.is_dir():
-            raise UserError(f"--input_dir {root} is not a folder")
-        for path, files in _folders(root, seen):
-            saved += [Path(path, name) for name in sorted(files) if figures.has_suffix(name)]
-            if not _MARKERS.isdisjoint(files):
-                _read_into(found, RunFolder(path))
-    folders, found.runs = found.runs, []
-    in_files = [read_figures(file) for file in dict.fromkeys(saved)]
-    runs = list(itertools.chain(folders, *in_files))
+    found, runs = Found(), []
+    for source in _sources(input_dirs):
+        if isinstance(source, Path):
+            runs += read_runs_file(source)
+        elif not source.done.exists():
+            found.unfinished.append(str(source.path))
+        else:
+            try:
+                runs.append(read_folder(source, from_logits))
+            except UserError as error:
+                found.damaged.append(str(source.path))
+                warn(f"skipping a run: {error}")
     for run, setting in zip(runs, told_apart([(r.setting, r.spec) for r in runs]), strict=True):
         run.setting = setting
-    _add_new(found, folders)
-    in_folders = {run.identity for run in found.runs}
-    for lines in in_files:
-        _add_saved(found, lines, in_folders)
+    reruns = [run.path for same in _same_seeds(runs) for run in _count_once(same)[1:]]
+    for run in runs:
+        if run.selections or run.steps:
+            found.runs.append(run)
+        else:
+            found.copies.append(run.path)
+    if reruns:
+        warn(f"averaging {len(reruns)} reruns with other runs of their seed: {some(reruns, 3)}")
     if found.copies:
         warn(f"leaving out {len(found.copies)} copies of other runs: {some(found.copies, 3)}")
     if found.unfinished:
@@ -61,47 +65,71 @@ def find_runs(input_dirs: Iterable[str | os.PathLike[str]], from_logits: bool = 
     return found
 
 
-def _folders(root: Path, seen: set[str]) -> Iterator[tuple[str, list[str]]]:
-    for path, folders, files in os.walk(root, followlinks=True, onerror=lambda e: warn(str(e))):
-        real = os.path.realpath(path)
-        folders[:] = [] if real in seen else sorted(f for f in folders if not f.startswith("."))
-        if real not in seen:
-            yield path, files
-        seen.add(real)
+def _sources(input_dirs: Iterable[str | os.PathLike[str]]) -> Iterator[RunFolder | Path]:
+    """Yield the run folders, and then the runs files. Links lead to none of them twice."""
+    seen: set[str] = set()
+    files: dict[str, Path] = {}
+    for root in (Path(input_dir).expanduser() for input_dir in input_dirs):
+        if is_runs_file(root.name) and not root.is_dir():
+            files.setdefault(os.path.realpath(root), root)
+            continue
+        if not root.is_dir():
+            raise UserError(f"--input_dir {root} is not a folder")
+        for path, folders, names in os.walk(root, followlinks=True, onerror=lambda e: warn(str(e))):
+            if (real := os.path.realpath(path)) in seen:
+                folders.clear()
+                continue
+            seen.add(real)
+            folders[:] = sorted(name for name in folders if not name.startswith("."))
+            for file in (Path(path, name) for name in sorted(names) if is_runs_file(name)):
+                files.setdefault(os.path.realpath(file), file)
+            if not _MARKERS.isdisjoint(names):
+                yield RunFolder(path)
+    yield from files.values()
 
 
-def _add_new(found: Found, runs: list[FinishedRun]) -> None:
-    """Add these runs, except any that repeats an earlier one's settings, seeds and figures."""
-    seen = set()
-    for run in runs:
-        content = run.identity, repr(run.selections), run.in_acc.tobytes(), run.out_acc.tobytes()
-        if content in seen:
-            found.copies.append(run.path)
-        else:
-            found.runs.append(run)
-        seen.add(content)
+def _same_seeds(runs: list[FinishedRun]) -> list[list[FinishedRun]]:
+    """Return each group of runs that were asked to train the same model."""
+    groups = defaultdict(list)
+    for setting, members in by_row(runs).items():
+        for run in members:
+            groups[setting, run.trial, run.held_out, run.spec.hparams_seed, run.spec.seed].append(
+                run
+            )
+    return [same for same in groups.values() if len(same) > 1]
 
 
-def _add_saved(found: Found, saved: list[FinishedRun], in_folders: set[object]) -> None:
-    """Count no run twice: a file of figures may lie beside the runs that it was made of."""
-    known = defaultdict(list)
-    for run in found.runs:
-        known[run.identity].append(run)
-    for run in saved:
-        same = known.get(run.identity, [])
-        if same and all(other.selections != run.selections for other in same):
-            warn(f"{run.path} has other figures than {same[0].path}; using the latter")
-        elif same and run.identity not in in_folders:
-            found.copies.append(run.path)
-    _add_new(found, [run for run in saved if run.identity not in known])
+def _count_once(same: list[FinishedRun]) -> list[FinishedRun]:
+    """Take from each run the results that a fuller one has, and return those that repeat none.
+
+    A run repeats another if they agree wherever both have a result. It may add to it, as one with
+    ``swad`` does. A copy is left with nothing, and a rerun with other results keeps them all.
+    """
+    same = sorted(same, key=_fullest_first)
+    results, originals = {run: _results(run) for run in same}, []
+    for index, run in enumerate(same):
+        own = results[run]
+        twins = [t for t in same[:index] if all(own.get(k, x) == x for k, x in results[t].items())]
+        for twin in twins:
+            run.steps, run.curves = [], {}
+            for name in run.selections.keys() & twin.selections.keys():
+                twin.selections[name] = run.selections.pop(name) | twin.selections[name]
+        if not twins:
+            originals.append(run)
+    return originals
 
 
-def _read_into(found: Found, folder: RunFolder) -> None:
-    if not folder.done.exists():
-        found.unfinished.append(str(folder.path))
-        return
-    try:
-        found.runs.append(read_folder(folder, found.from_logits))
-    except UserError as error:
-        found.damaged.append(str(folder.path))
-        warn(f"skipping a run: {error}")
+def _fullest_first(run: FinishedRun) -> tuple[object, ...]:
+    """Prefer a folder to a line saved from it. The order of the input decides nothing."""
+    is_saved = not Path(run.path).is_dir()
+    return -len(run.steps), not run.has_every_checkpoint, is_saved, -len(run.selections), run.path
+
+
+def _results(run: FinishedRun) -> dict[object, object]:
+    """Return plain accuracy, which every release stored, by selection and by step."""
+    found: dict[object, object] = {}
+    for name, accuracies in run.selections.items():
+        found[name] = [accuracies.get(metric) for metric in ("val", "id", "ood")]
+    for index, step in enumerate(run.steps):
+        found[step] = [run.curves[split][index].tobytes() for split in ("in", "out")]
+    return found

@@ -15,9 +15,9 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import get_font_names
 
 from dgproto_algo.errors import some, warn
-from dgproto_algo.reporting.cells import CONFIDENCE, Row, metric_title
-from dgproto_algo.reporting.selection import selection_title
-from dgproto_algo.reporting.tables import grouped, labelled, row_notes
+from dgproto_algo.reporting.cells import CONFIDENCE, Row
+from dgproto_algo.reporting.selection import grouped
+from dgproto_algo.reporting.tables import labelled, row_notes, views
 from dgproto_algo.spec.identity import Noise
 from dgproto_algo.store.folder import CURVE_BOOKKEEPING, Record
 
@@ -52,8 +52,9 @@ def _look(index: int) -> dict[str, str]:
     return {"color": f"C{index % 10}", "marker": _MARKERS[(index + index // 10) % 10]}
 
 
-def _add_notes(figure: Figure, rows: list[Row]) -> None:
-    """Write below a figure what a table of the same rows would note."""
+def _annotate(figure: Figure, rows: list[Row]) -> None:
+    """Add a title, and below the figure what a table of the same rows would note."""
+    figure.suptitle(f"{rows[0].setting.dataset}; {rows[0].selection_title}")
     labels, _ = labelled([row.setting for row in rows])
     width = int(15 * figure.get_figwidth())
     notes = [textwrap.fill(note, width) for note in row_notes(rows, lambda r: labels[r.setting])]
@@ -68,15 +69,13 @@ def noise_figure(rows: list[Row], spread: str) -> Figure | None:
     if not kinds or not rows:
         return None
     metrics = grouped(rows, lambda row: row.metric)
-    labels, _ = labelled(list(grouped(rows, lambda row: replace(row.setting, noise=Noise()))))
+    labels, _ = labelled(list(grouped(rows, lambda row: row.without_noise)))
     figure, axes = _panels(len(kinds), len(metrics), 4 * len(metrics) + 2.5, 3.2 * len(kinds) + 0.4)
     handles = {}
     for kind, panels in zip(kinds, axes, strict=True):
-        for (metric, members), panel in zip(metrics.items(), panels, strict=True):
+        for members, panel in zip(metrics.values(), panels, strict=True):
             shown = [r for r in members if replace(r.setting.noise, rate=0) in (kind, Noise())]
-            for setting, line in grouped(
-                shown, lambda r: replace(r.setting, noise=Noise())
-            ).items():
+            for setting, line in grouped(shown, lambda row: row.without_noise).items():
                 line.sort(key=lambda row: row.setting.noise.rate)
                 handles[labels[setting]] = panel.errorbar(
                     [row.setting.noise.rate for row in line],
@@ -86,18 +85,18 @@ def noise_figure(rows: list[Row], spread: str) -> Figure | None:
                     **_look(list(labels).index(setting)),
                 )
             panel.set_xticks(sorted({row.setting.noise.rate for row in shown}))
-            name = kind.kind + ", noisy validation" * kind.noisy_val
-            panel.set(xlabel=f"noise rate ({name})", ylabel=f"{metric_title(metric)} (%)")
+            name = f"{kind.kind}, noisy validation" if kind.noisy_val else kind.kind
+            panel.set(xlabel=f"noise rate ({name})", ylabel=f"{members[0].metric_title} (%)")
     figure.legend(handles.values(), handles.keys(), loc="outside right center", frameon=False)
-    figure.suptitle(f"{rows[0].setting.dataset}; selection: {selection_title(rows[0].selection)}")
-    _add_notes(figure, rows)
+    _annotate(figure, rows)
     return figure
 
 
 @_plain
 def difference_figure(rows: list[Row]) -> Figure | None:
     """Draw each method's paired OOD difference from ERM, for one dataset and selection."""
-    gaps = {r.setting: gap for r in rows if r.metric == "ood" and (gap := r.average.versus_erm)}
+    rows = [row for row in rows if row.metric == "ood"]
+    gaps = {row.setting: gap for row in rows if (gap := row.difference("vs_erm"))}
     if not gaps:
         return None
     labels, _ = labelled(list(gaps))
@@ -109,8 +108,7 @@ def difference_figure(rows: list[Row]) -> Figure | None:
     panel.set_yticks(range(len(gaps)), list(labels.values()))
     panel.set_ylim(len(gaps) - 0.5, -0.5)
     panel.set_xlabel(f"OOD accuracy minus ERM's, in points, with {CONFIDENCE:.0%} interval")
-    _add_notes(figure, [row for row in rows if row.metric == "ood"])
-    figure.suptitle(f"{rows[0].setting.dataset}; selection: {selection_title(rows[0].selection)}")
+    _annotate(figure, rows)
     return figure
 
 
@@ -142,7 +140,7 @@ def curves_figure(runs: Sequence[tuple[str, list[Record], Record]]) -> Figure:
                 loss.axhline(swad["threshold"], color="C2", ls="--", label="threshold")
         for panel, unit in ((terms, "training terms"), (loss, "loss"), (accuracy, "%")):
             panel.set(xlabel="step", ylabel=unit)
-            panel.legend(fontsize="x-small", ncols=1 + (panel is terms))
+            panel.legend(fontsize="x-small", ncols=2 if panel is terms else 1)
         loss.set_title(title)
     return figure
 
@@ -238,6 +236,17 @@ def save(figure: Figure, target: Any, format: str | None = None) -> None:
         )
 
 
-def data_url(figure: Figure) -> str:
-    save(figure, buffer := io.BytesIO(), "png")
-    return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+def embedded_figures(rows: list[Row], spread: str) -> list[tuple[str, str]]:
+    """Return the description and the data URL of each figure of the HTML page."""
+    found = []
+    for (dataset, selection), view in views(rows).items():
+        drawn = {
+            "Accuracy against noise rate": noise_figure(view, spread),
+            "Difference from ERM": difference_figure(view),
+        }
+        for name, figure in drawn.items():
+            if figure:
+                save(figure, buffer := io.BytesIO(), "png")
+                url = f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+                found.append((f"{name}: {dataset}, {selection}", url))
+    return found

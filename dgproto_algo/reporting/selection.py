@@ -1,17 +1,20 @@
-"""Choose one result for each setting, trial and held-out domain, by each selection method."""
+"""Choose one result for each setting, trial and held-out domain, by each selection rule.
+
+The rules are those of Gulrajani and Lopez-Paz, "In Search of Lost Domain Generalization" (2021).
+"""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import Any, TypeVar
 
 import numpy as np
+import pandas
 from numpy.typing import NDArray
 
 from dgproto_algo.errors import UserError, some, warn
-from dgproto_algo.reporting.reading import FinishedRun
-from dgproto_algo.spec.identity import Pairs as Values
+from dgproto_algo.reporting.reading import Accuracies, FinishedRun
 from dgproto_algo.spec.identity import Setting
 
 SELECTIONS = {
@@ -22,210 +25,229 @@ SELECTIONS = {
     "eoa": "moving average (EoA)",
     "last": "last step",
 }
-_FROM_RECORDS = ("iid", "leave_one_out", "oracle", "last")
+OPTIMISER_KEYS = ("lr", "batch_size", "weight_decay")
 
-HeldOut = tuple[int, ...]
-# By trial, search seed, tuned values and held-out pair. Repeats differ in ``--seed``.
-Pairs = dict[tuple[int, int, Values, HeldOut], list[FinishedRun]]
+_SLOT = ["setting", "selection", "trial", "held_out"]  # has one result in the end
+_NOTES = ["is_tuned", "ignores_noisy_val"]  # of a slot
+_CANDIDATE = ["hparams_seed", "tuned", "optimiser"]
+
+Curve = NDArray[np.float64]
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass(frozen=True)
-class Pick:
-    """A selected model's accuracies from 0 to 1, the runs behind them, and its rivals' number.
+class Result:
+    """A selected model's accuracies, and the runs behind them."""
 
-    ``clean_validation`` marks a pick that clean labels made, though its runs have ``noisy_val``.
-    """
-
-    val: float
-    ood: float | None
-    id: float | None
+    accuracies: Accuracies
     runs: tuple[FinishedRun, ...]
-    candidates: int = 1
-    clean_validation: bool = False
-    more: dict[str, float] = field(default_factory=dict)
-    tuned: bool = False
-
-    def figure(self, metric: str) -> float | None:
-        return getattr(self, metric) if metric in ("val", "ood", "id") else self.more.get(metric)
 
     @property
     def criterion(self) -> float:
-        balanced = ("select_by", "balanced") in self.runs[0].setting.recipe
-        return self.more.get("val_balanced", self.val) if balanced else self.val
+        is_balanced = ("select_by", "balanced") in self.runs[0].setting.recipe
+        return self.accuracies.get("val_balanced" if is_balanced else "val", self.accuracies["val"])
 
 
-# For a setting and a selection method: the pick of each trial and held-out domain.
-Picks = dict[tuple[Setting, str], dict[tuple[int, HeldOut], Pick]]
+class Rule:
+    """Selects a run's best step by :meth:`validation`, and the earliest of equals."""
+
+    has_clean_labels = False  # even with noisy_val
+
+    def validation(self, run: FinishedRun) -> Curve:
+        """Return the accuracy at each step, or NaN where the step cannot be selected."""
+        raise NotImplementedError
+
+    def result(self, run: FinishedRun) -> Result | None:
+        test = run.curves["in"][:, run.held_out].mean(axis=1)
+        val = np.where(np.isnan(test), np.nan, self.validation(run))
+        if np.isnan(val).all():
+            return None
+        best = np.nanargmax(val)
+        return Result({"val": float(val[best]), "ood": float(test[best])}, (run,))
 
 
-def selection_title(name: str) -> str:
-    """A plugin's callback goes by its name."""
-    return SELECTIONS.get(name, name)
+class TrainingDomains(Rule):
+    """Validate on the ``out`` splits of the domains that are trained on."""
+
+    def validation(self, run: FinishedRun) -> Curve:
+        return run.curves["out"][:, _sources(run)].mean(axis=1)
 
 
-def select(runs: list[FinishedRun], tune: Collection[str] = ()) -> Picks:
-    """Runs that differ only in the keys of ``tune`` share a row, and validation picks one."""
-    picks: Picks = defaultdict(dict)
-    runs = _tuning(runs, tune) if tune else runs
-    for setting, members in _by_setting(runs):
-        paired = [run for run in members if len(run.held_out) == 2 and run.every_step]
-        others = [run for run in members if len(run.held_out) != 2 or not run.every_step]
-        pairs: Pairs = defaultdict(list)
-        for run in paired:
-            pairs[run.trial, run.hparams_seed, run.tuned, run.held_out].append(run)
-        if "leave_one_out" not in _select_among(others, setting, dict(pairs), picks):
-            _select_among(paired, setting, {}, picks)  # the pairs are an experiment of their own
-    return dict(picks)
+class LastStep(TrainingDomains):
+    """The same, without early stopping."""
+
+    def validation(self, run: FinishedRun) -> Curve:
+        return _last_only(super().validation(run))
+
+
+class Oracle(Rule):
+    """Validate on the held-out domain's ``out`` split, once for each run: at its last step."""
+
+    has_clean_labels = True
+
+    def validation(self, run: FinishedRun) -> Curve:
+        return _last_only(run.curves["out"][:, run.held_out].mean(axis=1))
+
+    def result(self, run: FinishedRun) -> Result | None:
+        """Our runner has tested the last model further, as on the source domains."""
+        found = super().result(run)
+        last = {k: x for k, x in run.selections.get("last", {}).items() if not k.startswith("val")}
+        return found and Result(last | found.accuracies, found.runs)
+
+
+class LeaveOneOut(Rule):
+    """Validate on each source domain in turn, with the run that holds it out as well."""
+
+    def __init__(self, runs: list[FinishedRun]) -> None:
+        pairs = [run for run in runs if self.is_pair(run)]
+        self.pairs = grouped(pairs, lambda r: (r.trial, r.spec.hparams_seed, r.tuned, r.held_out))
+        self.has_clean_labels = not all("noisy_in" in run.curves for run in pairs)
+
+    @staticmethod
+    def is_pair(run: FinishedRun) -> bool:
+        return len(run.held_out) == 2 and run.has_every_checkpoint
+
+    def helpers(self, run: FinishedRun, source: int) -> list[FinishedRun]:
+        held_out = tuple(sorted([source, *run.held_out]))
+        return self.pairs.get((run.trial, run.spec.hparams_seed, run.tuned, held_out), [])
+
+    def validation(self, run: FinishedRun) -> Curve:
+        split = "in" if self.has_clean_labels else "noisy_in"
+
+        def curve(pair: FinishedRun, source: int) -> list[float]:
+            by_step = dict(zip(pair.steps, pair.curves[split][:, source], strict=True))
+            return [by_step.get(step, np.nan) for step in run.steps]
+
+        by_source = []
+        for source in _sources(run):
+            seeds = grouped(self.helpers(run, source), lambda pair: pair.spec.seed).values()
+            by_seed = [np.mean([curve(pair, source) for pair in same], axis=0) for same in seeds]
+            by_source.append(np.mean(by_seed, axis=0))
+        return np.stack(by_source, axis=1).mean(axis=1)
+
+    def result(self, run: FinishedRun) -> Result | None:
+        helpers = [self.helpers(run, source) for source in _sources(run)]
+        found = super().result(run) if run.has_every_checkpoint and all(helpers) else None
+        return found and Result(found.accuracies, (run, *(p for pairs in helpers for p in pairs)))
+
+
+def _sources(run: FinishedRun) -> list[int]:
+    return [env for env in range(len(run.setting.domains)) if env not in run.held_out]
+
+
+def _last_only(curve: Curve) -> Curve:
+    return np.append(np.full(len(curve) - 1, np.nan), curve[-1])
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+def by_row(runs: list[FinishedRun]) -> dict[Setting, list[FinishedRun]]:
+    """A run that fixes a key at its default joins the plain runs, unless it is part of a search."""
+    searched = {run.setting for run in runs if run.spec.hparams_seed}
+    return grouped(
+        runs, lambda r: r.setting if r.setting in searched else r.setting.without(r.pinned)
+    )
+
+
+def select(runs: list[FinishedRun], tune: Collection[str] = ()) -> pandas.DataFrame:
+    """Return the ``result`` of each setting, selection, trial and held-out domain.
+
+    It is the best of a number of ``candidates``. Runs that differ only in the keys of ``tune``
+    share a setting. ``ignores_noisy_val`` marks a choice by clean labels among runs with that key.
+    """
+    rows = by_row(_tuning(runs, tune) if tune else runs)
+    lines = [line for setting, members in rows.items() for line in _lines(setting, members)]
+    frame = pandas.DataFrame(lines, columns=[*_SLOT, *_NOTES, *_CANDIDATE, "seed", "result"])
+    # Reruns weigh as one seed. Seeds are averaged: choosing would favour whoever ran more.
+    for keys in ([*_CANDIDATE, "seed"], _CANDIDATE):
+        repeats = frame.groupby(_SLOT + _NOTES + keys, sort=False, as_index=False)
+        frame = repeats.agg(result=("result", _mean))
+    if unsure := list(
+        frame.result[frame.duplicated([*_SLOT, "hparams_seed", "tuned"], keep=False)]
+    ):
+        paths = some(dict.fromkeys(result.runs[0].path for result in unsure), 3)
+        warn(f"the same flags gave different hyper-parameters; selecting among {paths}")
+    rivals = frame.groupby(_SLOT + _NOTES, sort=False, as_index=False)
+    chosen = rivals.agg(result=("result", _best), candidates=("result", "size"))
+    # noisy_val leaves training alone, so a choice by clean labels measures the setting without it.
+    chosen["setting"] = [
+        replace(setting, noise=replace(setting.noise, noisy_val=False)) if ignores else setting
+        for setting, ignores in zip(chosen.setting, chosen.ignores_noisy_val, strict=True)
+    ]
+    return (
+        chosen.sort_values("ignores_noisy_val", kind="stable").drop_duplicates(_SLOT).sort_index()
+    )
 
 
 def _tuning(runs: list[FinishedRun], keys: Collection[str]) -> list[FinishedRun]:
-    known = {key for run in runs for key, _ in (*run.setting.method, *run.setting.recipe)}
-    if idle := sorted({*keys} - known):
-        raise UserError(f"no run sets {some(idle)}, so there is nothing to tune there")
     tuned = []
     for run in runs:
         own = tuple(pair for pair in (*run.setting.method, *run.setting.recipe) if pair[0] in keys)
         tuned.append(replace(run, setting=run.setting.without(own), tuned=own))
+    if idle := sorted({*keys} - {key for run in tuned for key, _ in run.tuned}):
+        raise UserError(f"no run sets {some(idle)}, so there is nothing to tune there")
     return sorted(tuned, key=lambda run: repr(run.tuned))  # so that no tie goes by a folder's name
 
 
-def _select_among(
-    runs: list[FinishedRun], setting: Setting, pairs: Pairs, picks: Picks
-) -> set[str]:
-    """Add to ``picks``, and return the selection methods that found a result."""
-    noisy_pairs = all(run.noisy_in_acc is not None for repeats in pairs.values() for run in repeats)
-    on_clean_labels = ("oracle",) if noisy_pairs else ("oracle", "leave_one_out")
-    found = set()
-    slots: dict[tuple[int, HeldOut], list[FinishedRun]] = defaultdict(list)
-    for run in runs:
-        slots[run.trial, run.held_out].append(run)
-    for (trial, held_out), candidates in slots.items():
+def _lines(setting: Setting, runs: list[FinishedRun]) -> Iterator[dict[str, Any]]:
+    """Yield each run's result by each selection, with the highest search seed of a slot first."""
+    pairs = LeaveOneOut(runs)
+    rules = {
+        "iid": TrainingDomains(),
+        "leave_one_out": pairs,
+        "oracle": Oracle(),
+        "last": LastStep(),
+    }
+    results = {run: _results(run, rules) for run in runs}
+    if any("leave_one_out" in found for found in results.values()):
+        runs = [run for run in runs if not pairs.is_pair(run)]  # else an experiment of their own
+    on_clean_labels = [name for name, rule in rules.items() if rule.has_clean_labels]
+    for (trial, held_out), rivals in grouped(runs, lambda run: (run.trial, run.held_out)).items():
         own = setting
         if len(held_out) != 1:  # other numbers of held-out domains get rows of their own
             own = replace(setting, recipe=(*setting.recipe, ("domains_held_out", len(held_out))))
-        groups = _repeats(candidates)
-        for name in dict.fromkeys([*SELECTIONS, *(n for r in candidates for n in r.selections)]):
-            pick = _best(groups, partial(_pick, name, pairs=pairs, noisy_pairs=noisy_pairs))
-            if pick is None:
-                continue
-            found.add(name)
-            if own.noise.noisy_val and name in on_clean_labels:
-                # noisy_val leaves training alone, so this measures the setting without it.
-                true = replace(own, noise=replace(own.noise, noisy_val=False))
-                moved = replace(pick, clean_validation=True)
-                picks[true, name].setdefault((trial, held_out), moved)
-            else:
-                picks[own, name][trial, held_out] = pick
+        is_tuned = any(run.tuned for run in rivals)
+        for run in sorted(rivals, key=lambda run: -run.spec.hparams_seed):
+            for name, result in results[run].items():
+                yield {
+                    "setting": own,
+                    "selection": name,
+                    "trial": trial,
+                    "held_out": held_out,
+                    "is_tuned": is_tuned,
+                    "ignores_noisy_val": setting.noise.noisy_val and name in on_clean_labels,
+                    "hparams_seed": run.spec.hparams_seed,
+                    "tuned": run.tuned,
+                    "optimiser": tuple(map(run.spec.hparams.get, OPTIMISER_KEYS)),
+                    "seed": run.spec.seed,
+                    "result": result,
+                }
+
+
+def _results(run: FinishedRun, rules: dict[str, Rule]) -> dict[str, Result]:
+    """Our runner has selected some models itself. The rules find the others in the curves."""
+    found = {name: Result(accuracies, (run,)) for name, accuracies in run.selections.items()}
+    for name, rule in rules.items():
+        if name not in found and run.steps and run.held_out and (result := rule.result(run)):
+            found[name] = result
     return found
 
 
-def _by_setting(runs: list[FinishedRun]) -> Iterator[tuple[Setting, list[FinishedRun]]]:
-    searched = {run.setting for run in runs if run.hparams_seed}
-    groups = defaultdict(list)
-    for run in runs:
-        groups[run.setting if run.setting in searched else run.setting.without(run.pinned)].append(
-            run
-        )
-    yield from groups.items()
+def _mean(column: Iterable[Result]) -> Result:
+    """Average the metrics that all of them have."""
+    results = list(column)
+    if len(results) == 1:
+        return results[0]
+    shared = [key for key in results[0].accuracies if all(key in r.accuracies for r in results)]
+    means = {key: fmean([result.accuracies[key] for result in results]) for key in shared}
+    return Result(means, tuple(run for result in results for run in result.runs))
 
 
-def _repeats(candidates: list[FinishedRun]) -> list[list[FinishedRun]]:
-    """Group the runs that differ only in ``--seed``, with the highest search seed first."""
-    groups = defaultdict(list)
-    for run in sorted(candidates, key=lambda run: -run.hparams_seed):
-        groups[(run.hparams_seed, run.tuned), run.optimiser].append(run)
-    if len(groups) > len({asked for asked, _ in groups}):
-        paths = some((group[0].path for group in groups.values()), 3)
-        warn(f"the same flags gave different hyper-parameters; selecting among {paths}")
-    return list(groups.values())
-
-
-def _best(groups: list[list[FinishedRun]], of: Callable[[FinishedRun], Pick | None]) -> Pick | None:
-    """Average repeats, since choosing among seeds would favour whoever ran more; then choose."""
-    rivals = [
-        pick
-        for group in groups
-        if (pick := _mean(_mean(map(of, reruns)) for reruns in _by_seed(group)))
-    ]
-    if not rivals:
-        return None
-    best, tuned = max(rivals, key=lambda pick: pick.criterion), any(g[0].tuned for g in groups)
-    return replace(best, candidates=len(rivals), tuned=tuned)
-
-
-def _by_seed(runs: list[FinishedRun]) -> list[list[FinishedRun]]:
-    """A seed counts once, even if it was run again, as on another machine or with ``swad``."""
-    return [[run for run in runs if run.seed == s] for s in dict.fromkeys(r.seed for r in runs)]
-
-
-def _mean(candidates: Iterable[Pick | None]) -> Pick | None:
-    def mean(values: list[float | None]) -> float | None:
-        known = [value for value in values if value is not None]
-        return fmean(known) if known else None
-
-    if not (picks := list(filter(None, candidates))):
-        return None
-    return Pick(
-        fmean(pick.val for pick in picks),
-        mean([pick.ood for pick in picks]),
-        mean([pick.id for pick in picks]),
-        tuple(run for pick in picks for run in pick.runs),
-        more={
-            key: fmean(pick.more[key] for pick in picks)
-            for key in picks[0].more
-            if all(key in pick.more for pick in picks)
-        },
-    )
-
-
-def _held_out_curve(
-    repeats: list[FinishedRun], env: int, steps: list[int], noisy: bool
-) -> NDArray[np.float64]:
-    """Return the mean accuracy on a held-out domain at these steps; NaN where a run has none."""
-
-    def curve(run: FinishedRun) -> list[float]:
-        table = run.noisy_in_acc if noisy and run.noisy_in_acc is not None else run.in_acc
-        by_step = dict(zip(run.steps, table[:, env], strict=True))
-        return [by_step.get(step, np.nan) for step in steps]
-
-    return np.mean([np.mean([*map(curve, runs)], axis=0) for runs in _by_seed(repeats)], axis=0)
-
-
-def _pick(name: str, run: FinishedRun, pairs: Pairs, noisy_pairs: bool) -> Pick | None:
-    if chosen := run.selections.get(name):
-        return Pick(
-            chosen["val_acc"],
-            chosen["ood_acc"],
-            chosen["id_acc"],
-            (run,),
-            more=run.metrics.get(name, {}),
-        )
-    if not run.steps or not run.held_out or name not in _FROM_RECORDS:
-        return None
-    held_out = list(run.held_out)
-    sources = [env for env in range(run.in_acc.shape[1]) if env not in held_out]
-    test, used = run.in_acc[:, held_out].mean(axis=1), [run]
-    if name == "leave_one_out":
-        asked = run.trial, run.hparams_seed, run.tuned
-        keys = [(*asked, tuple(sorted([env, *held_out]))) for env in sources]
-        if not run.every_step or not all(key in pairs for key in keys):
-            return None
-        used += [pair for key in keys for pair in pairs[key]]
-        curves = [
-            _held_out_curve(pairs[key], env, run.steps, noisy_pairs)
-            for env, key in zip(sources, keys, strict=True)
-        ]
-        val = np.stack(curves, axis=1).mean(axis=1)
-    else:
-        val = run.out_acc[:, held_out if name == "oracle" else sources].mean(axis=1)
-    if name in ("oracle", "last"):
-        val, test = val[-1:], test[-1:]
-    val = np.where(np.isnan(test), np.nan, val)
-    if np.isnan(val).all():
-        return None
-    at = int(np.nanargmax(val))  # the earliest of equals
-    # The in-domain test is on record only for the models that our runner selects.
-    same = run.selections.get("last") if name == "oracle" else None
-    more = {k: v for k, v in run.metrics.get("last", {}).items() if same and k[:3] != "val"}
-    id_acc = same["id_acc"] if same else None
-    return Pick(float(val[at]), float(test[at]), id_acc, tuple(used), more=more)
+def _best(results: Iterable[Result]) -> Result:
+    return max(results, key=lambda result: result.criterion)

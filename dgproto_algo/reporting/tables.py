@@ -1,26 +1,19 @@
 """Lay rows of cells out as tables: by held-out domain, by noise, and the ablation."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-from dgproto_algo.errors import some
+from dgproto_algo.errors import some, unknown
 from dgproto_algo.hparams.spec import Role
-from dgproto_algo.reporting.cells import (
-    CONFIDENCE,
-    SPREADS,
-    TEST_METRICS,
-    Cell,
-    Difference,
-    Row,
-    metric_title,
-)
-from dgproto_algo.reporting.selection import selection_title
-from dgproto_algo.spec.identity import ABLATED, Noise, Setting, pairs_text
+from dgproto_algo.reporting.cells import CONFIDENCE, SPREADS, TEST_METRICS, Cell, Difference, Row
+from dgproto_algo.reporting.selection import grouped
+from dgproto_algo.spec.identity import ABLATED, Setting, pairs_text
 
-Key = TypeVar("Key", bound=Hashable)
+TERMS = ("main", *ABLATED.values())  # of ProtoCollab
 ABSENT = "-"
+_PLAIN = "Plain is the same algorithm without cleaning and with its own keys at their defaults."
+_CLEANED = "A cleaned row's ERM is cleaned too."
 
 
 @dataclass
@@ -30,7 +23,7 @@ class Table:
     title: str
     header: list[str]
     body: list[list[str]]
-    notes: list[str] = field(default_factory=list)
+    notes: list[str]
     left: int = 1
 
 
@@ -38,6 +31,10 @@ class Table:
 class Style:
     spread: str = "domainbed"
     digits: int = 1
+
+    def __post_init__(self) -> None:
+        if self.spread not in SPREADS:
+            raise unknown("spread", self.spread, SPREADS)
 
     @property
     def legend(self) -> str:
@@ -49,15 +46,17 @@ class Style:
             "in brackets. * marks a cell with runs missing."
         )
 
-    def figure(self, mean: float | None, spread: float | None = None) -> str:
+    def number(self, mean: float | None, spread: float | None = None) -> str:
         text = ABSENT if mean is None else f"{mean:.{self.digits}f}"
         return text if spread is None else f"{text} ± {spread:.{self.digits}f}"
 
     def cell(self, cell: Cell | None) -> str:
         if cell is None:
             return ABSENT
-        count = f" ({len(cell.trials)})" if cell.trials else ""
-        return self.figure(cell.mean, cell.spread(self.spread)) + count + "*" * bool(cell.missing)
+        text = self.number(cell.mean, cell.spread(self.spread))
+        if cell.trials:
+            text += f" ({len(cell.trials)})"
+        return f"{text}*" if cell.missing else text
 
     def signed(self, value: float) -> str:
         return f"{value:+z.{self.digits}f}"
@@ -71,11 +70,8 @@ class Style:
         return f"{self.signed(gap.mean)} {interval} ({gap.n})"
 
 
-def grouped(rows: Iterable[Row], key: Callable[[Row], Key]) -> dict[Key, list[Row]]:
-    groups = defaultdict(list)
-    for row in rows:
-        groups[key(row)].append(row)
-    return dict(groups)
+def views(rows: list[Row]) -> dict[tuple[str, str], list[Row]]:
+    return grouped(rows, lambda row: (row.setting.dataset, row.selection))
 
 
 def method_label(setting: Setting) -> str:
@@ -94,9 +90,8 @@ def labelled(settings: Sequence[Setting]) -> tuple[dict[Setting, str], list[str]
     shared = tuple(pair for pair in settings[0].recipe if all(pair in s.recipe for s in settings))
     averaging = settings[0].keys_of(Role.AVERAGING) if len(settings) > 1 else ()
     shared += tuple(pair for pair in averaging if all(pair in s.method for s in settings))
-    one_noise, one_data = (
-        len({getattr(s, name) for s in settings}) == 1 for name in ("noise", "data")
-    )
+    one_noise = len({setting.noise for setting in settings}) == 1
+    one_data = len({setting.data for setting in settings}) == 1
     labels = {}
     for setting in settings:
         parts = [
@@ -126,53 +121,48 @@ def row_notes(rows: list[Row], label: Callable[[Row], str]) -> list[str]:
 
 
 def _title(row: Row, what: str) -> str:
-    return f"{row.setting.dataset}: {what}; selection: {selection_title(row.selection)}"
+    return f"{row.setting.dataset}: {what}; {row.selection_title}"
 
 
 def domain_table(rows: list[Row], style: Style) -> Table:
     labels, notes = labelled([row.setting for row in rows])
     gaps = {
-        "Avg - ERM": [row.average.versus_erm for row in rows],
-        "Avg - plain": [row.average.versus_plain for row in rows],
+        "Avg - ERM": [row.difference("vs_erm") for row in rows],
+        "Avg - plain": [row.difference("vs_plain") for row in rows],
     }
     gaps = {heading: column for heading, column in gaps.items() if any(column)}
-    body = [
-        [labels[row.setting], *map(style.cell, row.cells().values()), *map(style.difference, own)]
-        for row, *own in zip(rows, *gaps.values(), strict=True)
-    ]
+    body = []
+    for row, *own in zip(rows, *gaps.values(), strict=True):
+        cells = map(style.cell, [*row.by_domain.values(), row.average])
+        body.append([labels[row.setting], *cells, *map(style.difference, own)])
     metric = rows[0].metric
     header = ["Algorithm", *rows[0].by_domain, "Worst" if metric == "ood_worst" else "Avg", *gaps]
     if "Avg - plain" in gaps:
-        notes.append(
-            "Plain is the same algorithm without cleaning and with its own keys at their defaults."
-            + " A cleaned row's ERM is cleaned too." * ("Avg - ERM" in gaps)
-        )
+        notes.append(f"{_PLAIN} {_CLEANED}" if "Avg - ERM" in gaps else _PLAIN)
     columns = "class" if metric.endswith("by_class") else "held-out domain"
-    title = _title(rows[0], f"{metric_title(metric)} by {columns}")
+    title = _title(rows[0], f"{rows[0].metric_title} by {columns}")
     return Table(title, header, body, notes + row_notes(rows, lambda row: labels[row.setting]))
 
 
 def noise_table(rows: list[Row], style: Style) -> Table:
-    by_method = grouped(rows, lambda row: replace(row.setting, noise=Noise()))
+    by_method = grouped(rows, lambda row: row.without_noise)
     labels, notes = labelled(list(by_method))
     levels = sorted({row.setting.noise for row in rows})
     header, body = ["Algorithm"], [[labels[setting]] for setting in by_method]
     for level in levels:
         header += [str(level), "drop"] if level.rate else [str(level)]
         for line, members in zip(body, by_method.values(), strict=True):
-            cell = next((row.average for row in members if row.setting.noise == level), None)
-            line += [style.cell(cell)] + [style.difference(cell.drop if cell else None)] * bool(
-                level.rate
-            )
-    notes += row_notes(
-        rows, lambda r: f"{labels[replace(r.setting, noise=Noise())]}, {r.setting.noise}"
-    )
-    return Table(_title(rows[0], f"{metric_title(rows[0].metric)} by noise"), header, body, notes)
+            row = next((row for row in members if row.setting.noise == level), None)
+            line.append(style.cell(row.average if row else None))
+            if level.rate:
+                line.append(style.difference(row.difference("drop") if row else None))
+    notes += row_notes(rows, lambda row: f"{labels[row.without_noise]}, {row.setting.noise}")
+    return Table(_title(rows[0], f"{rows[0].metric_title} by noise"), header, body, notes)
 
 
 def term_marks(variant: str) -> list[str]:
-    terms = ["main", *ABLATED.values()]
-    return ["x" * (variant == "ProtoCollab" or term in variant.split("+")) for term in terms]
+    used = TERMS if variant == "ProtoCollab" else variant.split("+")
+    return ["x" if term in used else "" for term in TERMS]
 
 
 def ablation_table(rows: list[Row], style: Style) -> Table:
@@ -181,23 +171,17 @@ def ablation_table(rows: list[Row], style: Style) -> Table:
     body = []
     for setting, members in by_setting.items():
         cells = {row.metric: row.average for row in members}
-        figures = [style.cell(cells.get(metric)) for metric in ("id", "ood")]
-        body.append([labels[setting], *term_marks(setting.variant), *figures])
-    header = ["Algorithm", "main", *ABLATED.values(), "ID", "OOD"]
+        texts = [style.cell(cells.get(metric)) for metric in ("id", "ood")]
+        body.append([labels[setting], *term_marks(setting.variant), *texts])
+    header = ["Algorithm", *TERMS, "ID", "OOD"]
     notes += row_notes(rows, lambda row: labels[row.setting])
-    return Table(_title(rows[0], "ablation"), header, body, notes, left=5)
-
-
-def comparable(rows: list[Row]) -> list[list[Row]]:
-    """Split rows into those that can stand in one table, with the same columns."""
-    groups = grouped(rows, lambda r: (r.setting.dataset, r.selection, r.metric, tuple(r.by_domain)))
-    return list(groups.values())
+    return Table(_title(rows[0], "ablation"), header, body, notes, left=1 + len(TERMS))
 
 
 def standard_tables(rows: list[Row], style: Style) -> list[Table]:
     tables = []
-    for view in grouped(rows, lambda row: (row.setting.dataset, row.selection)).values():
-        for members in comparable(view):
+    for view in views(rows).values():
+        for members in grouped(view, lambda row: (row.metric, tuple(row.by_domain))).values():
             tables.append(domain_table(members, style))
             if len({row.setting.noise for row in members}) > 1:
                 tables.append(noise_table(members, style))

@@ -1,15 +1,18 @@
-"""Cells as tidy rows, one for each figure and traceable to its runs."""
+"""Cells as tidy rows, one for each result and traceable to its runs."""
 
+import io
 import json
 from typing import Any
 
-from dgproto_algo.reporting.cells import Difference, Row
+from dgproto_algo.reporting.cells import Row
 from dgproto_algo.reporting.tables import method_label
 from dgproto_algo.spec.shared import shared_defaults
+from dgproto_algo.text import write_csv
 
 
-def _difference(prefix: str, gap: Difference | None) -> dict[str, Any]:
-    parts = {prefix: "mean", f"{prefix}_low": "low", f"{prefix}_high": "high", f"{prefix}_n": "n"}
+def _difference(row: Row, name: str, domain: str | None) -> dict[str, Any]:
+    gap = row.difference(name, domain)
+    parts = {name: "mean", f"{name}_low": "low", f"{name}_high": "high", f"{name}_n": "n"}
     return {column: gap and getattr(gap, part) for column, part in parts.items()}
 
 
@@ -32,8 +35,8 @@ def tidy_rows(row: Row, spread: str) -> list[dict[str, Any]]:
             "spread": cell.spread(spread),
             "spread_kind": spread,
             "n": len(cell.trials),
-            **_difference("vs_erm", cell.versus_erm),
-            **_difference("drop", cell.drop),
+            **_difference(row, "vs_erm", domain),
+            **_difference(row, "drop", domain),
             "backbone": recipe.get("backbone", shared_defaults(setting.dataset)["backbone"]),
             "data": setting.data,
             "method": dict(setting.method),
@@ -43,14 +46,20 @@ def tidy_rows(row: Row, spread: str) -> list[dict[str, Any]]:
             "trials": {str(trial): value for trial, value in cell.trials.items()},
             "runs": [run for runs in cell.runs.values() for run in runs],
             "noise_matrix": setting.noise.matrix,
-            **_difference("vs_plain", cell.versus_plain),
+            **_difference(row, "vs_plain", domain),
             "revisions": dict(setting.revisions)
             | ({"noise revision": setting.noise.revision} if setting.noise.revision else {}),
         }
-        for domain, cell in row.cells().items()
+        for domain, cell in [*row.by_domain.items(), (None, row.average)]
     ]
 
 
-def flat(value: Any) -> Any:
-    """Return a value that fits one field of a CSV file: lists and mappings as JSON."""
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
+def as_csv(records: list[dict[str, Any]]) -> str:
+    """Lists and mappings become JSON."""
+
+    def flat(value: Any) -> Any:
+        return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
+
+    lines = [list(map(flat, record.values())) for record in records]
+    write_csv(text := io.StringIO(), list(records[0]) if records else [], lines)
+    return text.getvalue()

@@ -10,7 +10,6 @@ from PIL import Image
 from dgproto_algo.cli.main import main
 from dgproto_algo.reporting import plots
 from dgproto_algo.reporting.report import Report
-from dgproto_algo.reporting.tables import Style
 from dgproto_algo.results import collect
 from tests.reporting.fakes import domainbeds, ours, whole_trial
 from tests.support import NOISE, signal_at, train, train_flags
@@ -92,7 +91,7 @@ def test_the_papers_tables_and_the_plots_carry_the_notes(tmp_path, capsys):
         for algorithm in ("ERM", "SAM"):
             ours(tmp_path, env, hparams=NOISE | {"swad": True}, algorithm=algorithm, **options)
     assert "mind this" in printed(capsys, tmp_path, "--table", 6)
-    rows = Report.of([tmp_path], ["swad"], Style()).rows
+    rows = Report.of([tmp_path], ["swad"]).rows
     for figure in (plots.noise_figure(rows, "sem"), plots.difference_figure(rows)):
         assert any("mind this" in text.get_text() for text in figure.texts)
 

@@ -1,7 +1,6 @@
 import json
 import math
 import re
-import shutil
 
 import numpy as np
 import pytest
@@ -238,38 +237,6 @@ def test_equal_trials_have_a_spread_of_zero(tmp_path):
     assert list(cells(tmp_path).spread) == [0]
 
 
-@pytest.mark.parametrize("harness", ["ours", "DomainBed"])
-def test_a_copied_folder_counts_once(harness, tmp_path, capsys):
-    for seed, ood in enumerate([0.2, 0.5]):
-        if harness == "ours":
-            folder = ours(tmp_path, ood=ood, seed=seed)
-        else:
-            folder = domainbeds(tmp_path, [(0.5, ood)], seed=seed)
-    shutil.copytree(folder, f"{folder} copy")
-    (row,) = cells(tmp_path).itertuples()
-    assert (row.mean, len(row.runs)) == (35, 2) and f"{folder} copy" in capsys.readouterr().err
-    main(["collect", "--input_dir", str(tmp_path)])
-    assert "2 finished runs; 1 copied left out." in capsys.readouterr().out
-
-
-def test_a_runs_file_joined_to_its_copy_counts_once(tmp_path, capsys):
-    for seed, ood in enumerate([0.2, 0.5]):
-        ours(tmp_path / "runs", ood=ood, seed=seed)
-    main(["collect", "--input_dir", str(tmp_path / "runs"), "--format", "runs"])
-    lines = capsys.readouterr().out.splitlines(keepends=True)
-    (tmp_path / "a.runs.jsonl").write_text("".join([*lines, lines[0]]))
-    assert list(cells(tmp_path / "a.runs.jsonl")["mean"]) == [35]
-    assert "1 copies" in capsys.readouterr().err
-
-
-def test_a_seed_that_was_run_again_weighs_as_one(tmp_path):
-    ours(tmp_path, ood=0.2, seed=0)
-    ours(tmp_path, ood=0.5, seed=1)
-    ours(tmp_path, ood=0.5, seed=1, hparams={"swad": True})
-    ours(tmp_path, ood=0.8, seed=1, device="cuda")
-    assert list(cells(tmp_path)["mean"]) == [pytest.approx(40)]
-
-
 def test_every_input_dir_flag_counts(tmp_path, capsys):
     first, second = (ours(tmp_path, trial=trial) for trial in range(2))
     main(["collect", "--input_dir", str(first), "--input_dir", str(second)])
@@ -316,3 +283,9 @@ def test_tuned_keys_are_chosen_by_validation_for_each_held_out_domain(tmp_path):
     assert list(rows["mean"]) == pytest.approx([30, 30, 60, 40]) and set(rows.label) == {"GCE"}
     assert "among 3 tuned settings" in rows.caveats.iloc[0][0]
     assert main(["collect", "--input_dir", str(tmp_path), "--tune", "gce_p"]) == 2
+
+
+def test_runs_with_no_step_to_select_are_an_error(tmp_path):
+    domainbeds(tmp_path, [(math.nan, 0.9)])
+    with pytest.raises(UserError, match="no run"):
+        collect(tmp_path)

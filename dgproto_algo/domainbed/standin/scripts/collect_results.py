@@ -7,8 +7,7 @@ from pathlib import Path
 
 from dgproto_algo.cli.main import Parser
 from dgproto_algo.errors import exit_code_of, warn
-from dgproto_algo.reporting.report import DEFAULT_SELECTIONS, Report
-from dgproto_algo.reporting.tables import Style
+from dgproto_algo.reporting.report import Report
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(args: argparse.Namespace) -> None:
     if args.auto_lr:
         warn("--auto_lr is for the runs of DomainBed's ERM++ script, and needs a checkout")
-    report = Report.of([args.input_dir], DEFAULT_SELECTIONS, Style())
+    report = Report.of([args.input_dir])
     text = report.render("latex" if args.latex else "text")
     sys.stdout.write(text)
     target = Path(args.input_dir, "results.tex" if args.latex else "results.txt").expanduser()

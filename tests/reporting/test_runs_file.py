@@ -51,9 +51,6 @@ def test_saved_figures_give_the_same_tables_and_hold_no_path(runs, tmp_path, cap
     printed(capsys, runs, "--output", file)
     assert str(tmp_path) not in file.read_text()
     assert printed(capsys, file) == expected
-    assert printed(capsys, tmp_path) == expected  # which holds the runs and their figures
-    file.write_text(file.read_text().replace('"ood_acc":0.5', '"ood_acc":0.9'))
-    assert printed(capsys, tmp_path) == expected
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""A sweep's per-run figures in one small file, from which its tables can be made anywhere."""
+"""A sweep's results in one small file, from which its tables can be made anywhere."""
 
 import json
 from collections.abc import Iterable
@@ -6,11 +6,9 @@ from pathlib import Path
 
 from dgproto_algo.errors import UserError
 from dgproto_algo.hparams.spec import Hparams
+from dgproto_algo.reporting.reading import FinishedRun
 from dgproto_algo.spec.resolve import parse_overrides
-from dgproto_algo.store.folder import FORMAT, Record, RunFolder
-from dgproto_algo.store.record import RunRecord
-
-SUFFIX = ".runs.jsonl"
+from dgproto_algo.store.folder import FORMAT, Record
 
 _PLACES = ("data_dir", "output_dir", "cache_dir", "plugin")
 _LEFT_OUT = ("_by_domain", "val_by_class")
@@ -21,14 +19,21 @@ _KEPT = (
 )
 
 
-def has_suffix(name: str) -> bool:
-    return name.lower().removesuffix(".gz").endswith(SUFFIX)
+def is_runs_file(name: str) -> bool:
+    return name.lower().removesuffix(".gz").endswith(".runs.jsonl")
 
 
-def portable(folder: RunFolder) -> Record:
+def runs_text(runs: Iterable[FinishedRun]) -> str:
+    return "".join(json.dumps(_line(run), separators=(",", ":")) + "\n" for run in runs)
+
+
+def _line(run: FinishedRun) -> Record:
     """Return what tables need of a run's summary, with no path in it."""
-    summary = RunRecord.read(folder).with_all_figures().summary
-    record = {"format": FORMAT, "name": folder.path.resolve().name} | _settings(summary)
+    if run.record is None:
+        raise UserError(f"only our runner's runs can be saved in a runs file, not {run.path}")
+    has_folder = Path(run.path).is_dir()
+    summary = (run.record.with_all_figures() if has_folder else run.record).summary
+    record = {"format": FORMAT, "name": Path(run.path).resolve().name} | _settings(summary)
     record |= {name: summary[name] for name in _KEPT if name in summary}
     record["selections"] = {
         name: {key: value for key, value in chosen.items() if not key.endswith(_LEFT_OUT)}
@@ -45,20 +50,12 @@ def _settings(run: Record) -> Record:
         args["manifest"] = [Path(file).name for file in args["manifest"]]
     if args.get("fixes"):
         args["fixes"] = Path(args["fixes"]).name
-    args["hparams"] = _without_folders(parse_overrides(args.get("hparams")))
-    given = {name: _without_folders(run[name]) for name in ("hparams", "overrides") if name in run}
+    asked = args.get("hparams")  # text, except in a runs file
+    args["hparams"] = _without_folders(asked if isinstance(asked, dict) else parse_overrides(asked))
+    given = {name: _without_folders(run[name]) for name in ("hparams", "overrides")}
     return {"args": args} | given | {name: run[name] for name in ("weights_digest", "code")}
 
 
 def _without_folders(hparams: Hparams) -> Hparams:
     files = [name for name in ("weights", "noise_matrix") if isinstance(hparams.get(name), str)]
     return hparams | {name: Path(hparams[name]).name for name in files}
-
-
-def figures_text(paths: Iterable[str]) -> str:
-    """Return one line for each of these run folders."""
-    folders = list(map(RunFolder, paths))
-    for folder in folders:
-        if not folder.summary.exists():
-            raise UserError(f"only our runner's folders can be saved as figures, not {folder.path}")
-    return "".join(json.dumps(portable(folder), separators=(",", ":")) + "\n" for folder in folders)
