@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import re
 import textwrap
 import warnings
@@ -186,7 +187,7 @@ def confusion_figure(counts: Any, classes: Sequence[str], title: str) -> Figure:
 def attention_figure(images: Sequence[Any], gates: Any, titles: Sequence[str]) -> Figure:
     """Draw each image, and below it the image under its spatial gate ``[H, W]``."""
     columns = min(len(images), 6)
-    bands = -(-len(images) // columns)
+    bands = math.ceil(len(images) / columns)
     figure, axes = _panels(2 * bands, columns, 2 * columns + 1.2, 4.3 * bands)
     reach = max(float(np.abs(gates - 1).max()), 1e-3)  # one scale for all, centred on no change
     for panel in axes.flat:
@@ -206,7 +207,7 @@ def attention_figure(images: Sequence[Any], gates: Any, titles: Sequence[str]) -
 def contact_sheet(images: Any, captions: Sequence[str], title: str) -> Figure:
     """Draw uint8 images ``[N, S, S, C]`` in rows, each under its caption."""
     columns = min(len(images), 8)
-    rows = -(-len(images) // columns)
+    rows = math.ceil(len(images) / columns)
     figure, axes = _panels(rows, columns, max(1.7 * columns, 6), 2.1 * rows + 0.4)
     for panel in axes.flat:
         panel.set_axis_off()

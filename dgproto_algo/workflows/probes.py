@@ -1,5 +1,6 @@
 """Look inside a trained model: its features on held-out images, and where CBAM attends."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,16 @@ import torch
 from dgproto_algo.data.feed import Images
 from dgproto_algo.errors import UserError
 from dgproto_algo.store.record import RunRecord
+from dgproto_algo.training.devices import choose_device
 from dgproto_algo.training.evaluation import apply_in_batches, feature_extractor
 from dgproto_algo.training.precision import using_precision
 from dgproto_algo.training.preparation import Run
+from dgproto_algo.workflows.loading import load_model
 from dgproto_algo.workflows.predict import TrainedModel
+
+
+def model_on(device: str, run: str | Path, selection: str | None) -> TrainedModel:
+    return load_model(run, selection).to(choose_device(device))
 
 
 def held_out_features(

@@ -6,6 +6,7 @@ from PIL import Image
 from dgproto_algo.cli.main import main
 from dgproto_algo.reporting import plots
 from dgproto_algo.store.folder import RunFolder
+from dgproto_algo.store.record import RunRecord
 from dgproto_algo.workflows.loading import load_model
 from dgproto_algo.workflows.probes import held_out_features, spatial_attention
 from tests.reporting.fakes import whole_trial
@@ -47,7 +48,7 @@ def test_noise_plots_the_tables_means(tmp_path, drawn):
 
 def test_tsne_shows_the_features_behind_the_ood_figure(run, drawn):
     folder, model = RunFolder(run[0] / "a $b$"), load_model(run[0] / "a $b$")
-    features, labels = held_out_features(model, folder, run[1], None, 100)
+    features, labels = held_out_features(model, RunRecord.read(folder), None, 100)
     predicted = model.algorithm.classifier(torch.tensor(features)).argmax(dim=1).numpy()
     assert (predicted == labels).mean() == run[1]["selections"]["swad"]["ood_acc"]
     panels = drawn("tsne", folder.path, folder.path).axes

@@ -1,0 +1,113 @@
+"""The figures of ``dgproto plot``. Only those that run a model import torch."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from dgproto_algo.errors import UserError, some
+from dgproto_algo.reporting import plots
+from dgproto_algo.reporting.report import Report
+from dgproto_algo.reporting.tables import Style, views
+from dgproto_algo.spec.run import RunSpec
+from dgproto_algo.store.folder import RunFolder, read_lines
+from dgproto_algo.store.metrics import FIGURES
+from dgproto_algo.store.record import RunRecord, stored_spec
+
+
+def noise(
+    input_dir: Sequence[str], dataset: str | None, selection: str | None, spread: str
+) -> Figure:
+    wanted = [selection] if selection else ["swad", "iid"]
+    found = views(Report.of(input_dir, wanted, Style(spread)).rows)
+    noisy = {key: rows for key, rows in found.items() if any(r.setting.noise.rate for r in rows)}
+    datasets = sorted({name for name, _ in noisy if dataset in (None, name)})
+    if len(datasets) > 1:
+        raise UserError(f"choose a --dataset from {', '.join(datasets)}")
+    for key in ((name, selection) for name in datasets for selection in wanted):
+        if figure := plots.noise_figure(noisy.get(key, []), spread):
+            return figure
+    raise UserError("no trial with label noise has finished on every held-out domain")
+
+
+def curves(runs: Sequence[str]) -> Figure:
+    panels = []
+    for folder in map(RunFolder, runs):
+        (curve, _), spec = read_lines(folder.curve), stored_spec(folder)
+        if not curve or spec is None:
+            raise UserError(f"{folder.path} has not reached a checkpoint yet")
+        selections = RunRecord.read(folder).selections if folder.done.exists() else {}
+        panels.append((_title(folder, spec), curve, selections))
+    return plots.curves_figure(panels)
+
+
+def confusion(runs: Sequence[str], split: str | None, selection: str | None) -> Figure:
+    records, classes = _with_the_same_classes(list(dict.fromkeys(runs)))
+    split = split or ("ood" if records[0].spec.test_envs else "id")
+    selection = selection or records[0].default_selection
+    counts, domains = np.zeros((len(classes), len(classes)), int), []
+    for record in records:
+        outputs = record.outputs(selection)
+        if not (parts := [key for key in outputs if FIGURES[key[1]] == split]):
+            raise UserError(f"{record.folder.path} has no {split} results of a {selection} model")
+        for env, part in sorted(parts):
+            logits, labels = outputs[env, part]
+            np.add.at(counts, (labels, logits.argmax(axis=1)), 1)
+            domains.append(record.summary["domains"][env])
+    algorithms = some(dict.fromkeys(record.spec.algorithm for record in records))
+    images = f"{split.upper()} images of {some(dict.fromkeys(domains), 4)}"
+    return plots.confusion_figure(counts, classes, f"{algorithms}, {selection} model\n{images}")
+
+
+def tsne(
+    runs: Sequence[str], data_dir: str | None, selection: str | None, device: str, max_images: int
+) -> Figure:
+    from sklearn.manifold import TSNE
+
+    from dgproto_algo.workflows.probes import held_out_features, model_on
+
+    (records, classes), panels = _with_the_same_classes(runs), []
+    for record in records:
+        model = model_on(device, record.folder.path, selection)
+        features, labels = held_out_features(model, record, data_dir, max_images)
+        if len(labels) < 4:
+            raise UserError("t-SNE needs at least 4 images")
+        embedding = TSNE(perplexity=min(30, (len(labels) - 1) / 3), init="pca", random_state=0)
+        held_out = ", ".join(record.summary["domains"][env] for env in record.spec.test_envs or ())
+        title = f"{_title(record.folder, record.spec)}\n{model.selection} model on {held_out}"
+        panels.append((title, embedding.fit_transform(features), labels))
+    return plots.embedding_figure(panels, classes)
+
+
+def attention(
+    run: str, paths: Sequence[str], selection: str | None, device: str, max_images: int
+) -> Figure:
+    from dgproto_algo.data.sources.files import image_files
+    from dgproto_algo.workflows.probes import model_on, spatial_attention
+
+    files, model = image_files(paths), model_on(device, run, selection)
+    count = min(max_images, len(files))
+    files = [files[index * len(files) // count] for index in range(count)]
+    pixels = []
+    for file, (image, fault) in zip(files, model.decode(files), strict=True):
+        if fault:
+            raise UserError(f"cannot read {file}: {fault}")
+        pixels.append(image)
+    gates, probabilities = spatial_attention(model, np.stack(pixels))
+    titles = [f"{model.classes[p.argmax()]} ({p.max():.0%})" for p in probabilities]
+    return plots.attention_figure(pixels, gates, titles)
+
+
+def _with_the_same_classes(runs: Sequence[str]) -> tuple[list[RunRecord], list[str]]:
+    records = [RunRecord.read(RunFolder(path)) for path in runs]
+    classes = records[0].summary["classes"]
+    for record in records:
+        if record.summary["classes"] != classes:
+            raise UserError(f"{record.folder.path} has other classes than {runs[0]}")
+    return records, classes
+
+
+def _title(folder: RunFolder, spec: RunSpec) -> str:
+    hparams = spec.hparams
+    noise = f", {hparams['noise_type']} {hparams['noise_rate']}" if hparams["noise_rate"] else ""
+    return f"{spec.algorithm}{noise}\n{folder.path.resolve().name}"
