@@ -11,7 +11,7 @@ import pandas
 
 from dgproto_algo.caveats import tally
 from dgproto_algo.hparams.spec import Role
-from dgproto_algo.reporting.selection import OPTIMISER_KEYS, SELECTIONS
+from dgproto_algo.reporting.selection import OPTIMISER_KEYS, SELECTIONS, grouped
 from dgproto_algo.spec.catalog import ALGORITHMS
 from dgproto_algo.spec.identity import Noise, Setting, pairs_text
 from dgproto_algo.spec.shared import shared_defaults
@@ -102,10 +102,10 @@ def paired(cell: Cell, base: Cell) -> Difference | None:
     gaps = [x - base.trials[trial] for trial, x in cell.trials.items() if trial in base.trials]
     if len(gaps) < 2:
         return Difference(gaps[0], None, None, 1) if gaps else None
-    from scipy import stats  # slow to import
+    from scipy.special import stdtrit  # scipy.stats.t.ppf, which takes a second to import
 
     n, mean = len(gaps), fmean(gaps)
-    half = float(stats.t.ppf((1 + CONFIDENCE) / 2, df=n - 1)) * stdev(gaps) / math.sqrt(n)
+    half = float(stdtrit(n - 1, (1 + CONFIDENCE) / 2)) * stdev(gaps) / math.sqrt(n)
     return Difference(mean, mean - half, mean + half, n)
 
 
@@ -127,8 +127,8 @@ def build_rows(picks: pandas.DataFrame, metrics: Sequence[str]) -> list[Row]:
     rows = []
     for _, comparable in picks.groupby(experiment, sort=False):
         trials, columns = sorted(set(comparable.trial)), sorted(set(comparable.held_out))
-        for (_, selection), same in comparable.groupby(["setting", "selection"], sort=False):
-            chosen = list(same.itertuples())
+        by_row = grouped(comparable.itertuples(), lambda pick: (pick.setting, pick.selection))
+        for (_, selection), chosen in by_row.items():
             for metric in dict.fromkeys(metrics):
                 if selection == "oracle" and metric.startswith("val"):
                     continue  # it is on the held-out domain

@@ -165,24 +165,20 @@ def select(runs: list[FinishedRun], tune: Collection[str] = ()) -> pandas.DataFr
     lines = [line for setting, members in rows.items() for line in _lines(setting, members)]
     frame = pandas.DataFrame(lines, columns=[*_SLOT, *_NOTES, *_CANDIDATE, "seed", "result"])
     # Reruns weigh as one seed. Seeds are averaged: choosing would favour whoever ran more.
-    for keys in ([*_CANDIDATE, "seed"], _CANDIDATE):
-        repeats = frame.groupby(_SLOT + _NOTES + keys, sort=False, as_index=False)
-        frame = repeats.agg(result=("result", _mean))
-    if unsure := list(
-        frame.result[frame.duplicated([*_SLOT, "hparams_seed", "tuned"], keep=False)]
-    ):
-        paths = some(dict.fromkeys(result.runs[0].path for result in unsure), 3)
-        warn(f"the same flags gave different hyper-parameters; selecting among {paths}")
-    rivals = frame.groupby(_SLOT + _NOTES, sort=False, as_index=False)
-    chosen = rivals.agg(result=("result", _best), candidates=("result", "size"))
+    frame = _averaged(_averaged(frame, [*_CANDIDATE, "seed"]), _CANDIDATE)
+    unsure = frame.result[frame.duplicated([*_SLOT, "hparams_seed", "tuned"], keep=False)]
+    if paths := dict.fromkeys(result.runs[0].path for result in unsure):
+        warn(f"the same flags gave different hyper-parameters; selecting among {some(paths, 3)}")
+    frame["criterion"] = np.array([result.criterion for result in frame.result])
+    rivals = frame.groupby(_SLOT, sort=False).criterion
+    chosen = frame.loc[rivals.idxmax()].assign(candidates=list(rivals.size())).reset_index()
     # noisy_val leaves training alone, so a choice by clean labels measures the setting without it.
     chosen["setting"] = [
         replace(setting, noise=replace(setting.noise, noisy_val=False)) if ignores else setting
         for setting, ignores in zip(chosen.setting, chosen.ignores_noisy_val, strict=True)
     ]
-    return (
-        chosen.sort_values("ignores_noisy_val", kind="stable").drop_duplicates(_SLOT).sort_index()
-    )
+    clean_runs_first = chosen.sort_values("ignores_noisy_val", kind="stable")
+    return clean_runs_first.drop_duplicates(_SLOT).sort_index()
 
 
 def _tuning(runs: list[FinishedRun], keys: Collection[str]) -> list[FinishedRun]:
@@ -225,7 +221,7 @@ def _lines(setting: Setting, runs: list[FinishedRun]) -> Iterator[dict[str, Any]
                     "hparams_seed": run.spec.hparams_seed,
                     "tuned": run.tuned,
                     "optimiser": tuple(map(run.spec.hparams.get, OPTIMISER_KEYS)),
-                    "seed": run.spec.seed,
+                    "seed": run.spec.seed or 0,  # pandas would drop a None
                     "result": result,
                 }
 
@@ -239,15 +235,17 @@ def _results(run: FinishedRun, rules: dict[str, Rule]) -> dict[str, Result]:
     return found
 
 
+def _averaged(frame: pandas.DataFrame, keys: list[str]) -> pandas.DataFrame:
+    """Merge the lines of a slot that agree in these keys."""
+    keys = [*_SLOT, *_NOTES, *keys]
+    if not frame.duplicated(keys).any():  # as is usual; a call for each group is slow
+        return frame
+    return frame.groupby(keys, sort=False, as_index=False).agg(result=("result", _mean))
+
+
 def _mean(column: Iterable[Result]) -> Result:
     """Average the metrics that all of them have."""
     results = list(column)
-    if len(results) == 1:
-        return results[0]
     shared = [key for key in results[0].accuracies if all(key in r.accuracies for r in results)]
     means = {key: fmean([result.accuracies[key] for result in results]) for key in shared}
     return Result(means, tuple(run for result in results for run in result.runs))
-
-
-def _best(results: Iterable[Result]) -> Result:
-    return max(results, key=lambda result: result.criterion)
