@@ -1,4 +1,4 @@
-"""Time the reading and checking of a large manifest, up to the point where decoding starts."""
+"""Time the reading, checking and splitting of a large manifest, without decoding any image."""
 
 import argparse
 import resource
@@ -6,8 +6,35 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
+
+from dgproto_algo.data.dataset import DomainData
 from dgproto_algo.data.load import read_table
+from dgproto_algo.data.splits import make_splits
+from dgproto_algo.data.table import ImageTable
 from dgproto_algo.spec.flags import SourceFlags
+from dgproto_algo.spec.shared import shared_defaults
+
+
+def split_as_a_run(table: ImageTable) -> None:
+    """Split the table, of which every hundredth image is taken to be a copy of another."""
+    copies = np.arange(len(table.paths))
+    copies[100::100] = (
+        np.random.default_rng(0).integers(len(copies) // 100, size=len(copies[100::100])) * 100 + 1
+    )
+    data = DomainData(
+        classes=table.classes,
+        domains=table.domains,
+        sizes=np.bincount(table.envs).tolist(),
+        labels=np.array(table.labels),
+        pixels=np.empty(0),
+        fingerprint="",
+        splits=np.array(table.splits),
+        groups=np.array(table.groups),
+        true_labels=np.array(table.true_labels),
+        copies=np.c_[copies, copies],
+    )
+    make_splits(data.with_classes_of_sources([0]), [0], 0, shared_defaults("Manifest"))
 
 
 def main() -> None:
@@ -30,6 +57,7 @@ def main() -> None:
                 print(*cells, f"class {row % 991}", sep=",", file=file)
         started = time.monotonic()
         table = read_table("Manifest", None, SourceFlags(manifest=[str(root / "labels.csv")]))
+        split_as_a_run(table)
         seconds = time.monotonic() - started
     gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(f"{len(table.paths):,} rows in {seconds:.1f} s and {gigabytes:.2f} GB")

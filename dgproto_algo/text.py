@@ -19,7 +19,8 @@ def read_text(path: Path) -> str:
 
 def name_key(name: str) -> str:
     """Return what is left of a name without its case, Unicode form and style of spaces."""
-    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
+    key = " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+    return re.sub(r"(?<=\w)[ -]+(?=\w)", " ", key)  # a sign at either end tells A- from A
 
 
 def printable(text: str) -> str:

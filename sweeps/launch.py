@@ -69,8 +69,7 @@ def launch(plan: Plan, options: Options) -> int:
     if todo and (launcher is local or not on_cluster):
         local.check_device(options.device)
     print(f"Checking {len(jobs)} jobs; {len(todo)} are left to run", flush=True)
-    preflight.check_jobs(jobs)
-    begun = plan.begun()
+    preflight.check_jobs(jobs, begun := plan.begun())
     tasks = [_task(job, begun, options) for job in todo]
     failed = 0
     if tasks:

@@ -66,7 +66,9 @@ class Plan:
     def begun(self) -> list[RunSpec]:
         """Return one of each kind of job that has begun. The others carry on as these did."""
         specs = filter(None, (stored_spec(job.folder) for job in self.jobs.values()))
-        kinds = {repr((s.revisions.get("crop"), s.algorithm, s.plugins)): s for s in specs}
+        kinds = {
+            repr((s.revisions.get("crop"), s.first_rules, s.algorithm, s.plugins)): s for s in specs
+        }
         return [kinds[kind] for kind in sorted(kinds)]
 
 
@@ -166,7 +168,14 @@ def _without(foreign: set[str], block: Block, hparams: Hparams) -> Hparams:
 
 def _domains(flags: RunFlags) -> Sequence[str]:
     with contextlib.redirect_stderr(io.StringIO()):  # its warnings come again when it is loaded
-        return domain_names(flags.dataset, flags.data_dir, flags)
+        try:
+            return domain_names(flags.dataset, flags.data_dir, flags)
+        except UserError:  # but the release that began the sweep may have read the data
+            folders = map(RunFolder, Path(flags.output_dir).glob(f"{flags.dataset}-*"))
+            if not any(spec.first_rules for spec in filter(None, map(stored_spec, folders))):
+                raise
+            first = dataclasses.replace(flags, first_rules=True)
+            return domain_names(flags.dataset, flags.data_dir, first)
 
 
 def _held_outs(test_envs: Any, domains: Sequence[str]) -> list[list[int]]:

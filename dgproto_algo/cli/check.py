@@ -29,7 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Return 1 if training would refuse the data, for its unreadable files."""
-    from dgproto_algo.data.inspection import count_table, duplicate_report, split_counts
+    from dgproto_algo.data.inspection import (
+        count_table,
+        duplicate_report,
+        reading_report,
+        split_counts,
+    )
     from dgproto_algo.data.load import list_faults, load_dataset
     from dgproto_algo.data.sources.layout import guess_dataset
     from dgproto_algo.data.splits import make_splits
@@ -52,9 +57,11 @@ def run(args: argparse.Namespace) -> int:
         quiet=True,
         flags=flags,
         pixel_range=pixel_range,
+        finds_copies=True,
     )
     splits = make_splits(data, [], flags.trial_seed, shared_defaults(dataset))
     print(f"{dataset}: {data.kept.sum():,} images\n{count_table(data)}\n")
+    print(reading_report(data, splits, args.max_listed))
     print(split_counts(data, splits))
     print(f"Unreadable files: {len(data.skipped)}{list_faults(data.skipped)}")
     print(duplicate_report(data, splits, args.max_listed))

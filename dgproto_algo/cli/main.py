@@ -1,6 +1,8 @@
 """Parse the command line and hand over. Subcommands import their heavy parts only when they run."""
 
 import argparse
+import io
+import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -31,6 +33,8 @@ class Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may lack a name's letters
     parser = Parser(prog="dgproto", description="Domain generalization with noisy labels.")
     parser.add_argument("--version", action="version", version=f"dgproto {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)

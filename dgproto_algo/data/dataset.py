@@ -1,13 +1,17 @@
 """The one form in which every dataset reaches the runner."""
 
 import bisect
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from dgproto_algo.data.table import NO_CLASS, TEST, UNKNOWN
+from dgproto_algo.errors import UserError
 
 Indices = NDArray[np.int64]
 
@@ -36,6 +40,10 @@ class DomainData:
         content: a digest of the images alone.
         pixel_range: the black and white of deep pixels, whether stated or found.
         fixes: by image, its label in the source and in ``--fixes``, where -1 drops it.
+        fixed_rows: the same by name, as ``applied_fixes.csv`` has them.
+        left_out: each file or row that was given and that no run uses, with the reason.
+        copies: the first of each image's exact copies and of all its copies, ``[N, 2]``.
+        ignores_copies: whether splits ignore copies, as those of a named benchmark do.
         decoded_anew: returns the same images with other fields of their :class:`Decoding`.
     """
 
@@ -55,6 +63,10 @@ class DomainData:
     content: str = ""
     pixel_range: Sequence[float] | None = None
     fixes: dict[int, tuple[int, int]] = field(default_factory=dict)
+    fixed_rows: list[tuple[str, str]] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)
+    copies: Indices | None = None
+    ignores_copies: bool = False
     decoded_anew: Callable[..., Pixels] | None = None
 
     @cached_property
@@ -65,10 +77,39 @@ class DomainData:
         return kept
 
     @cached_property
+    def originals(self) -> Indices | None:
+        """The first of each image's copies, if there are any that splits must keep together."""
+        if self.copies is None or self.ignores_copies:
+            return None
+        return (
+            None if (self.copies[:, 1] == np.arange(len(self.labels))).all() else self.copies[:, 1]
+        )
+
+    def with_classes_of_sources(self, held_out: Collection[int]) -> "DomainData":
+        """Drop the classes that only tests have, whose images get the label ``NO_CLASS``."""
+        is_seen = ~np.isin(np.repeat(np.arange(len(self.sizes)), self.sizes), list(held_out))
+        if self.splits is not None:
+            is_seen &= self.splits != TEST
+        seen = np.unique(self.labels[is_seen & self.kept])
+        if len(seen) in (0, len(self.classes)):
+            return self
+        if len(seen) == 1:
+            raise UserError(f"the source domains have only the class {self.classes[seen[0]]}")
+        numbers = np.full(len(self.classes), NO_CLASS)
+        numbers[seen] = np.arange(len(seen))
+        truth = self.true_labels
+        return dataclasses.replace(
+            self,
+            classes=[self.classes[label] for label in seen],
+            labels=numbers[self.labels],
+            true_labels=None if truth is None else np.where(truth < 0, truth, numbers[truth]),
+        )
+
+    @cached_property
     def truth(self) -> Indices:
         """The true labels where they are known, and else the given ones."""
         known = self.true_labels
-        return self.labels if known is None else np.where(known < 0, self.labels, known)
+        return self.labels if known is None else np.where(known == UNKNOWN, self.labels, known)
 
     @cached_property
     def starts(self) -> list[int]:

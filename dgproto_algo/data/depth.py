@@ -2,14 +2,13 @@
 
 import io
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image
 
-from dgproto_algo.caveats import caveat
-from dgproto_algo.errors import UserError, some
+from dgproto_algo.errors import UserError, some, warn
 
 PixelRange = Sequence[float] | None  # the values of black and of white
 ORIENTATION = ExifTags.Base.Orientation
@@ -75,10 +74,13 @@ def check_size(width: int, height: int) -> None:
         raise ValueError(f"{width}×{height} is over the limit of {MAX_PIXELS:,} pixels")
 
 
-def check_ranges(images: Iterable[tuple[str, Depth]]) -> PixelRange:
-    """Say where a dataset seems to need ``pixel_range``. Return the one range that was guessed."""
+def fitted_range(images: Mapping[str, Depth], first_rules: bool) -> tuple[PixelRange, bool]:
+    """Return the one range of a dataset that states none, and whether they were read by another.
+
+    That is the case where the values overshoot their type's range, or fill under a quarter of it.
+    """
     by_kind: dict[str, dict[str, Depth]] = defaultdict(dict)
-    for name, depth in images:
+    for name, depth in images.items():
         if depth.low or depth.high:  # black fits any range
             by_kind[depth.kind][name] = depth
     guessed = None
@@ -90,8 +92,14 @@ def check_ranges(images: Iterable[tuple[str, Depth]]) -> PixelRange:
             scales = some(f"{name} seems to reach {top:g}" for top, name in examples.items())
             raise UserError(f"the {kind} images state no range, and {scales}; {advice}")
         (white,) = examples
-        if low < -0.02 * white or not white / 4 < high <= 1.1 * white:
-            said = f"{kind} images run from {low:g} to {high:g} but are read as 0 to {white:g}"
-            caveat(said, f" ({some(found, 3)}); {advice}")
+        if not (first_rules or (low >= -0.02 * white and white / 4 < high <= 1.1 * white)):
+            if len(by_kind) > 1 or low == high:
+                raise UserError(f"{kind} images ({some(found, 3)}) reach {high:g}; {advice}")
+            if kind.endswith("bit"):  # a sensor of fewer bits
+                low, high = 0, 2 ** max(int(high).bit_length(), 1) - 1
+            warn(
+                f'reading {kind} images ({some(found, 3)}) with "pixel_range": [{low:g}, {high:g}]'
+            )
+            return [low, high], True
         guessed = (0, white) if len(by_kind) == 1 and not kind.endswith("bit") else None
-    return guessed
+    return guessed, False

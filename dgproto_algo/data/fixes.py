@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from dgproto_algo.data.dataset import DomainData
-from dgproto_algo.data.sources.frames import refuse_rows, relative_path
 from dgproto_algo.data.sources.manifests import read_manifest
+from dgproto_algo.data.sources.paths import relative_path
+from dgproto_algo.data.sources.rows import refuse_rows
 from dgproto_algo.errors import UserError, warn
 from dgproto_algo.spec.flags import SourceFlags
 from dgproto_algo.text import csv_cell, name_key, printable
@@ -25,9 +26,10 @@ def with_fixes(data: DomainData, file: Path, base: Path) -> DomainData:
     images = _by_spelling([data.name_of(image) for image in range(len(data.labels))])
     paths = rows.path.map(lambda path: _composed(relative_path(path, base)))
     rows["image"] = rows.path.map(images).fillna(paths.map(images))
-    rows = rows[~(rows.image.isna() & paths.isin(map(_composed, data.skipped)))]
+    rows = rows[~(rows.image.isna() & paths.isin(map(_composed, data.left_out)))]
     refuse_rows(rows, rows.image.isna(), f"a fix matches no image below {base}", "path")
-    classes = _by_spelling(data.classes) | {"": -1}
+    whole = {name.removesuffix(".0"): number for number, name in enumerate(data.classes)}
+    classes = whole | _by_spelling(data.classes) | {"": -1}
     rows["number"] = [classes.get(name, classes.get(_loosely(name))) for name in rows.label]
     refuse_rows(rows, rows.number.isna(), "a fix names no class of the data", "label")
     conflicts = rows.groupby("image").number.transform("nunique") > 1
@@ -43,6 +45,9 @@ def with_fixes(data: DomainData, file: Path, base: Path) -> DomainData:
         data,
         labels=np.where(labels < 0, data.labels, labels),
         fixes={image: (int(data.labels[image]), label) for image, label in fixes.items()},
+        fixed_rows=[(data.name_of(image), [*data.classes, ""][y]) for image, y in fixes.items()],
+        left_out=data.left_out
+        | {data.name_of(i): "dropped by a fix" for i in fixes if fixes[i] < 0},
         fingerprint=digest.hexdigest()[:16] if len(changed) else data.fingerprint,
     )
     for name, span in zip(data.domains, data.spans, strict=True):

@@ -1,4 +1,4 @@
-"""Splits that follow a dataset's own, or keep its groups whole. Labels play no part in them."""
+"""Splits that follow a dataset's own, and keep groups and copies whole. Labels play no part."""
 
 from collections.abc import Collection
 
@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dgproto_algo.caveats import Caveat, caveat
+from dgproto_algo.data.copies import linked
 from dgproto_algo.data.dataset import DomainData, Indices
 from dgproto_algo.data.table import TEST, TRAIN, VAL
 from dgproto_algo.errors import UserError
@@ -19,8 +20,12 @@ def given_parts(
     count = len(data.labels)
     groups = np.arange(count) if data.groups is None else data.groups
     given = np.full(count, TRAIN) if data.splits is None else data.splits
-    spans = data.spans
-    splits = _completed(given, groups, spans, trial_seed, holdout)
+    spans, units = data.spans, groups
+    if data.originals is not None:  # join the copies within each given split, and then the groups
+        sets = 3 * data.originals + given
+        firsts = [np.unique(key, return_index=True, return_inverse=True) for key in (sets, groups)]
+        units = linked(count, np.vstack([np.c_[np.arange(count), at[of]] for _, at, of in firsts]))
+    splits = _completed(given, units, spans, trial_seed, holdout)
     sources = np.concatenate([span for env, span in enumerate(spans) if env not in held_out])
     seen = np.isin(groups, groups[sources[splits[sources] != TEST]])
     parts = []
@@ -42,6 +47,32 @@ def given_parts(
         test = _unseen(np.setdiff1d(test, unlabeled), seen, data.domains[env])
         parts.append({"in": test, "out": out, "uda": unlabeled})
     return parts
+
+
+def crossing_copies(
+    data: DomainData, domains: list[dict[str, Indices]], held_out: Collection[int]
+) -> dict[int, str]:
+    """Return the images that must go because they have a copy in a split that comes first.
+
+    Tests come before validation, and that before training. No source uses a held-out image.
+    """
+    if (sets := data.originals) is None:
+        return {}
+    # An image in no part has nothing to lose, and no claim.
+    rank, claim = np.full(len(sets), TEST), np.full(len(sets), TRAIN)
+    for env, parts in enumerate(domains):
+        for part, images in parts.items():
+            is_test = part == ("in" if env in held_out else "id")
+            rank[images] = TEST if is_test else VAL if part in ("val", "out") else TRAIN
+            claim[images] = rank[images]
+    is_held_out = np.isin(np.repeat(np.arange(len(data.sizes)), data.sizes), list(held_out))
+    highest = np.zeros(len(sets), np.int64)
+    np.maximum.at(highest, sets[data.kept], claim[data.kept])
+    of_held_out = ~is_held_out & (rank < TEST) & np.isin(sets, sets[is_held_out & data.kept])
+    found = dict.fromkeys(
+        np.flatnonzero(rank < highest[sets]).tolist(), "a copy of a test or validation image"
+    )
+    return found | dict.fromkeys(np.flatnonzero(of_held_out).tolist(), "a copy of a held-out image")
 
 
 def _unseen(test: Indices, seen: NDArray[np.bool_], domain: str) -> Indices:

@@ -1,17 +1,16 @@
-"""What ``dgproto check`` says of a dataset."""
+"""What the commands say of a dataset."""
 
-import hashlib
 from collections import defaultdict
 
 import numpy as np
 
 from dgproto_algo.data.dataset import DomainData
 from dgproto_algo.data.splits import Splits, real_noise_rate
+from dgproto_algo.data.table import SPLITS
 from dgproto_algo.errors import some
-from dgproto_algo.text import aligned
+from dgproto_algo.text import aligned, printable
 
 _PART_NAMES = {"in": "training", "val": "validation", "id": "ID test"}
-_BATCH = 256
 
 
 def count_table(data: DomainData) -> str:
@@ -35,34 +34,62 @@ def split_counts(data: DomainData, splits: Splits) -> str:
     return text
 
 
-def identical_images(data: DomainData) -> list[list[int]]:
-    """Group the images with the same size and the same pixels, whatever their file format."""
-    groups = defaultdict(list)
-    for start in range(0, len(data.labels), _BATCH):
-        indices = np.arange(start, min(start + _BATCH, len(data.labels)))
-        for index, pixels in zip(indices.tolist(), data.pixels[indices], strict=True):
-            if not data.kept[index]:
-                continue
-            size = b"" if data.original_sizes is None else data.original_sizes[index].tobytes()
-            groups[hashlib.sha256(size + pixels.tobytes()).digest()].append(index)
-    return [group for group in groups.values() if len(group) > 1]
+def left_out(data: DomainData, splits: Splits | None = None) -> dict[str, str]:
+    """Return each file or row that was given and is not used, with the reason."""
+    by_number = splits.left_out if splits else {}
+    return data.left_out | {data.name_of(image): reason for image, reason in by_number.items()}
+
+
+def reading_report(data: DomainData, splits: Splits | None = None, most: int = 3) -> str:
+    """Say in a few lines what was taken as classes, domains and splits, and what was left out."""
+    held_out = splits.held_out if splits else ()
+    domains = [
+        f"{name} ({size:,}{', held out' if env in held_out else ''})"
+        for env, (name, size) in enumerate(zip(data.domains, data.sizes, strict=True))
+    ]
+    how = "made by each run"
+    if data.splits is not None:
+        counts = zip(np.bincount(data.splits), SPLITS, strict=False)
+        how = f"as given ({', '.join(f'{count:,} {name}' for count, name in counts if count)})"
+    if data.groups is not None:
+        how += f"; {len(np.unique(data.groups)):,} groups stay whole"
+    if (sets := data.originals) is not None:
+        how += f"; {(sets != np.arange(len(sets))).sum():,} copies stay with their originals"
+    lines = [
+        f"Domains ({len(domains)}): {some(domains, 12)}",
+        f"Classes ({len(data.classes)}): {some(data.classes, 12)}",
+        f"Splits: {how}",
+    ]
+    by_reason = defaultdict(list)
+    for name, reason in left_out(data, splits).items():
+        by_reason[reason.partition(":")[0]].append(name)
+    lines += [
+        f"Left out, {why} ({len(names):,}): {some(names, most)}" for why, names in by_reason.items()
+    ]
+    return printable("\n".join(lines))
 
 
 def duplicate_report(data: DomainData, splits: Splits, most: int) -> str:
-    """Sort identical images by the harm they do, and list up to ``most`` groups of each kind."""
+    """Sort the sets of copies by what they cross, and list up to ``most`` of each kind."""
     places = {int(i): place for place, indices in splits.parts.items() for i in indices}
+    sets = defaultdict(list)
+    if data.copies is not None:
+        for image in np.flatnonzero(data.kept).tolist():
+            sets[data.copies[image, 1]].append(image)
+    groups = [group for group in sets.values() if len(group) > 1]
 
-    def describe(index: int) -> str:
-        return f"{data.name_of(index)} ({_PART_NAMES[places[index][1]]})"
+    def describe(image: int) -> str:
+        use = _PART_NAMES[places[image][1]] if image in places else "left out"
+        return f"{data.name_of(image)} ({use})"
 
-    groups = identical_images(data)
+    def count(group: list[int], length: int) -> int:
+        return len({places[image][:length] for image in group if image in places})
+
     kinds = {
-        "across domains": lambda group: len({places[i][0] for i in group}) > 1,
-        "across splits of a domain": lambda group: (
-            len({places[i] for i in group}) > len({places[i][0] for i in group})
-        ),
+        "across domains": lambda group: len({data.locate(image)[0] for image in group}) > 1,
+        "across splits of a domain": lambda group: count(group, 2) > count(group, 1),
         "with different labels": lambda group: len(set(data.labels[group])) > 1,
-        "within one split": lambda group: len({places[i] for i in group}) == 1,
+        "within one split": lambda group: count(group, 2) == 1,
     }
     lines = []
     for kind, applies in kinds.items():

@@ -10,13 +10,18 @@ from typing import Any
 import numpy as np
 
 from dgproto_algo.caveats import caveat, incomplete, skipped
-from dgproto_algo.data.dataset import DomainData, Pixels
-from dgproto_algo.data.decode import Decoding, FilePixels
-from dgproto_algo.data.depth import Depth, PixelRange, check_ranges
+from dgproto_algo.data import copies
+from dgproto_algo.data.cache import Entry, cache_key
+from dgproto_algo.data.dataset import DomainData, Indices, Pixels
+from dgproto_algo.data.decode import DECODING, Decoding, FilePixels
+from dgproto_algo.data.depth import Depth, PixelRange, fitted_range
+from dgproto_algo.data.fixes import with_fixes
 from dgproto_algo.data.pixels import Survey, file_pixels
 from dgproto_algo.data.sources.generated import generate
 from dgproto_algo.data.sources.layout import read_layout
-from dgproto_algo.data.table import ImageTable
+from dgproto_algo.data.sources.manifests import read_manifests
+from dgproto_algo.data.sources.objects import has_paths, read_objects, table_of_paths
+from dgproto_algo.data.table import TEST, ImageTable
 from dgproto_algo.errors import UserError, some, warn
 from dgproto_algo.spec.catalog import DATASETS, differences_from_official
 from dgproto_algo.spec.flags import SourceFlags
@@ -34,14 +39,13 @@ def reads_as_seen(dataset: str) -> bool:
 
 def read_table(dataset: str, data_dir: str | None, flags: SourceFlags = _NO_FLAGS) -> ImageTable:
     if flags.manifest:
-        from dgproto_algo.data.sources.manifests import read_manifests  # pandas takes a while
-
         return read_manifests(dataset, data_dir, flags)
     if dataset_info(dataset).folder is None:
         raise UserError(f"{dataset} needs --manifest, or data given in Python")
-    if columns := [name for name in flags.source_flags() if name.endswith("_column")]:
+    given = flags.source_flags().items() - {("split_column", "none")}
+    if columns := sorted(name for name, _ in given if name.endswith("_column")):
         raise UserError(f"--{columns[0]} needs --manifest")
-    return read_layout(dataset, data_dir, flags.given_splits)
+    return read_layout(dataset, data_dir, flags)
 
 
 def domain_names(
@@ -70,11 +74,13 @@ def load_dataset(
     flags: SourceFlags = _NO_FLAGS,
     pixel_range: PixelRange = None,
     objects: Any = None,
+    finds_copies: bool = False,
 ) -> DomainData:
     """Return the dataset. With ``cache`` None, its files are decoded whenever they are needed.
 
     ``quiet`` is for a caller that itself reports ``skipped``, ``differences`` and copies.
     ``objects`` is data that the program holds, which takes the place of any files.
+    ``finds_copies`` has them sought by their pixels even where the splits ignore them.
     """
     info = dataset_info(dataset)
     if info.generated:
@@ -82,10 +88,18 @@ def load_dataset(
     how = Decoding(image_size, as_seen=reads_as_seen(dataset), pixel_range=pixel_range)
     objects = info.load(data_dir) if info.load else objects
     read, has_files = _reader(dataset, data_dir, flags, objects, cache)
+    if flags.layout and (flags.manifest or objects is not None):
+        raise UserError("--layout is for a tree of folders; a table has columns instead")
     table, pixels, survey = read(how)
-    _report_files(table, survey, skip_unreadable=skip_unreadable, quiet=quiet)
-    if pixel_range and not survey.deep:
+    is_refitted = False
+    if not pixel_range:
+        depths = {path: Depth(*depth) for path, depth in survey.deep.items()}
+        pixel_range, is_refitted = fitted_range(depths, flags.first_rules)
+    elif not survey.deep:
         warn("pixel_range has no effect: it is for your own images of over 8 bits")
+    if is_refitted:
+        table, pixels, survey = read(how := dataclasses.replace(how, pixel_range=pixel_range))
+    _report_files(table, survey, skip_unreadable=skip_unreadable, quiet=quiet)
     content = survey.content
 
     def decoded_anew(**changes: Any) -> Pixels:
@@ -118,7 +132,9 @@ def load_dataset(
         groups=column(table.groups),
         true_labels=column(table.true_labels),
         content=content,
-        pixel_range=pixel_range or check_ranges((p, Depth(*d)) for p, d in survey.deep.items()),
+        pixel_range=pixel_range,
+        left_out=table.left_out | {p: f"unreadable: {f}" for p, f in survey.unreadable.items()},
+        ignores_copies=not how.as_seen or flags.first_rules,
         decoded_anew=decoded_anew,
     )
     if 0 in data.sizes:
@@ -126,9 +142,15 @@ def load_dataset(
             f"domain {data.domains[data.sizes.index(0)]} has no readable image:"
             f"{list_faults(survey.unreadable)}"
         )
+    if data.ignores_copies and not finds_copies:  # files of the same bytes cost nothing to find
+        _, firsts, sets = np.unique(survey.digests, return_index=True, return_inverse=True)
+        found = np.c_[firsts[sets], firsts[sets]]
+    else:
+        found = _copies(data, np.array(survey.sizes, np.int32).reshape(-1, 2), how, cache)
+    data = dataclasses.replace(data, copies=found[:, [0, 0]] if flags.exact_copies else found)
+    if not data.ignores_copies:
+        data = _with_choices_in_fingerprint(data, is_refitted)
     if flags.fixes:
-        from dgproto_algo.data.fixes import with_fixes
-
         data = with_fixes(data, Path(flags.fixes).expanduser(), table.base)
     if not quiet:
         _refuse_copies(data, survey.digests)
@@ -144,12 +166,47 @@ def _reader(
     if objects is None:
         table = read_table(dataset, data_dir, flags)
     else:
-        from dgproto_algo.data.sources.objects import has_paths, read_objects, table_of_paths
-
         if not has_paths(objects, flags):
             return lambda how: read_objects(objects, dataset, flags, how), False
         table = table_of_paths(objects, dataset, data_dir, flags)
     return lambda how: (table, *file_pixels(table, how, cache)), True
+
+
+def _copies(data: DomainData, sizes: Any, how: Decoding, cache: Path | None) -> Indices:
+    def compute() -> Indices:
+        assert data.decoded_anew is not None
+        return copies.find_copies(data.decoded_anew(side=copies.SIDE), sizes)
+
+    if cache is None:
+        return compute()
+    key = cache_key(copies.REVISION, DECODING, data.content, how.as_seen, how.pixel_range)
+    entry = Entry(cache / "copies" / key, (2,), np.int64)
+    try:
+        if not (piece := entry.read("sets")):
+            ((_, piece),) = entry.fill({"sets": len(sizes)}, lambda _, keep: keep(compute()))
+    except OSError:  # a read-only cache serves as well
+        return compute()
+    return np.array(piece.rows)
+
+
+def _with_choices_in_fingerprint(data: DomainData, is_refitted: bool) -> DomainData:
+    """Add what we made of the data, where that moves a result."""
+    choices: list[object] = [data.pixel_range] if is_refitted else []
+    if data.originals is not None:
+        choices.append(data.originals.tolist())
+    is_seen = np.ones(len(data.labels), bool) if data.splits is None else data.splits != TEST
+    homes = np.sum(
+        [
+            np.bincount(data.labels[s[is_seen[s]]], minlength=len(data.classes)) > 0
+            for s in data.spans
+        ],
+        axis=0,
+    )
+    if homes.min() < min(len(data.domains), 2):
+        choices.append("a class may be in no source")
+    if not choices:
+        return data
+    return dataclasses.replace(data, fingerprint=cache_key(data.fingerprint, choices))
 
 
 def _fingerprint(table: ImageTable, rows: list[int], digests: list[str]) -> str:

@@ -1,17 +1,21 @@
 """DomainBed's splits, the in-domain test, and the label noise on them."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from dgproto_algo.caveats import Caveat, caveat
 from dgproto_algo.data.dataset import DomainData, Indices
-from dgproto_algo.data.given import given_parts
+from dgproto_algo.data.given import crossing_copies, given_parts
 from dgproto_algo.data.noise import Corruption, Rate, check_rate_names, check_real_rate
+from dgproto_algo.data.table import NO_CLASS, UNKNOWN
 from dgproto_algo.errors import UserError
 from dgproto_algo.hparams.spec import seed_hash
+
+_OF_NO_CLASS = "of a class that no training image has"
+_UNTESTED = "in a held-out domain, but in its training split or in a group that was trained on"
 
 
 def split(indices: Indices, count: int, seed: int) -> tuple[Indices, Indices]:
@@ -47,6 +51,7 @@ class Splits:
         labels_as_source: the labels with every ``in`` part corrupted, a held-out domain's too.
             Leave-one-out selection validates on these. None unless validation is noisy.
         fixed_tests: the share of the test images that ``--fixes`` relabelled or dropped.
+        left_out: each image that no fix drops and that is in no part, with the reason.
     """
 
     sources: list[int]
@@ -55,6 +60,7 @@ class Splits:
     labels: Indices
     labels_as_source: Indices | None = None
     fixed_tests: float = 0.0
+    left_out: dict[int, str] = field(default_factory=dict)
 
     def of_sources(self, part: str) -> list[tuple[int, str]]:
         return [(env, part) for env in self.sources if (env, part) in self.parts]
@@ -88,30 +94,36 @@ def make_splits(
         pieces = split_domain(data.sizes[env], seed, held, holdout_fraction, uda_fraction)
         return {part: local + data.starts[env] for part, local in pieces.items()}
 
-    is_usual = data.splits is None and data.groups is None
+    is_usual = data.splits is None and data.groups is None and data.originals is None
     if is_usual:
         domains = [usual_parts(env, env in held_out) for env in range(len(data.domains))]
     else:
         domains = given_parts(data, held_out, trial_seed, holdout_fraction, uda_fraction)
+    left_out = crossing_copies(data, domains, held_out)
     for env, pieces in enumerate(domains):
         seed = seed_hash(trial_seed, env)
         for part, indices in pieces.items():
-            if len(indices := indices[data.kept[indices]]):
+            indices = indices[data.kept[indices]]
+            if env in held_out or part == "id":
+                labels[indices] = data.truth[indices]
+                left_out |= dict.fromkeys(indices[labels[indices] == NO_CLASS], _OF_NO_CLASS)
+            elif part in noisy_parts:  # before any goes, so that no held-out domain moves the draw
+                labels[indices] = corrupted(env, indices, noise_seed(seed, part))
+            if len(indices := indices[~np.isin(indices, list(left_out))]):
                 parts[env, part] = indices
-                if env in held_out or part == "id":
-                    labels[indices] = data.truth[indices]
-                elif part in noisy_parts:
-                    labels[indices] = corrupted(env, indices, noise_seed(seed, part))
         if as_source is not None:
             indices = (usual_parts(env, held=False) if is_usual else pieces)["in"]
-            indices = indices[data.kept[indices]]
+            indices = indices[data.kept[indices] & (data.labels[indices] != NO_CLASS)]
             as_source[indices] = corrupted(env, indices, noise_seed(seed, "in"))
     sources = [env for env in range(len(data.domains)) if env not in held_out]
     tests = np.concatenate([p["in" if env in held_out else "id"] for env, p in enumerate(domains)])
-    given = np.ones(len(labels), bool) if data.true_labels is None else data.true_labels < 0
+    given = np.ones(len(labels), bool) if data.true_labels is None else data.true_labels == UNKNOWN
     fixed = [i for i, (old, new) in data.fixes.items() if new < 0 or (old != new and given[i])]
     share = float(np.isin(tests, fixed).sum() / max(len(tests), 1))
-    return Splits(sources, sorted(held_out), parts, labels, as_source, share)
+    unused = data.kept.copy()
+    unused[np.concatenate([[], *parts.values()]).astype(np.int64)] = False
+    reasons = {image: left_out.get(image, _UNTESTED) for image in np.flatnonzero(unused).tolist()}
+    return Splits(sources, sorted(held_out), parts, labels, as_source, share, reasons)
 
 
 def check_splits(splits: Splits, data: DomainData) -> None:
@@ -119,7 +131,14 @@ def check_splits(splits: Splits, data: DomainData) -> None:
     if untrained := [
         data.domains[env] for env in splits.sources if (env, "in") not in splits.parts
     ]:
-        raise UserError(f"{untrained[0]} has no training image; hold it out with --test_envs")
+        other = ""
+        if splits.left_out:
+            other = ". If its images are no copies of others, pass --exact_copies"
+        elif data.splits is not None:
+            other = ", or have the run make its own splits with --split_column none"
+        raise UserError(
+            f"{untrained[0]} has no training image; hold it out with --test_envs{other}"
+        )
     if not splits.of_sources("val"):
         raise UserError(
             "no source domain has a validation image; add images or raise --holdout_fraction"
@@ -130,6 +149,19 @@ def check_splits(splits: Splits, data: DomainData) -> None:
     if splits.fixed_tests:
         said = "--fixes changed the test set too; the share of it relabelled or dropped is"
         caveat(Caveat(said, share=splits.fixed_tests))
+    if count := list(splits.left_out.values()).count(_OF_NO_CLASS):
+        said = f"the share of test images that is left out, as {_OF_NO_CLASS}, is"
+        caveat(Caveat(said, share=count / (count + sum(map(len, tests)))))
+    if data.ignores_copies and data.copies is not None:
+        first = data.copies[:, 0]
+        seen = np.isin(
+            first[np.concatenate([[], *tests]).astype(np.int64)], first[training_images(splits)]
+        )
+        if seen.any():
+            said = (
+                "DomainBed's splits are kept; the share of test images with a copy in training is"
+            )
+            caveat(Caveat(said, share=float(seen.mean())))
     known = data.truth if data.true_labels is None else data.true_labels
     if unknown := sum(int((known[images] < 0).sum()) for images in tests):
         caveat(

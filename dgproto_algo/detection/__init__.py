@@ -1,4 +1,4 @@
-"""Find wrong labels, outliers and duplicates. ``docs/cleaning.md`` has the equations."""
+"""Find wrong labels and outliers. ``docs/cleaning.md`` has the equations."""
 
 from dgproto_algo.detection.flags import REVISION, Flags, detect
 

@@ -17,7 +17,7 @@ def find_wrong_labels(
     """Return ``score``, ``flagged`` and ``suggested`` for each row of ``features``, in order.
 
     ``labels``, ``domains`` and ``groups`` may be numbers or names. The rows of one group do not
-    score each other.
+    score each other, and equal rows count once.
     """
     try:
         x = torch.tensor(np.asarray(_on_host(features), np.float32))
@@ -37,6 +37,7 @@ def find_wrong_labels(
         torch.zeros_like(y) if domains is None else _numbered("domains", domains, len(x))[0],
         len(names),
         None if groups is None else _numbered("groups", groups, len(x))[0],
+        copies=_equal_rows(x),
     )
     columns = {"score": flags.score.numpy(), "flagged": flags.flagged.numpy()}
     index = labels.index if isinstance(labels, pd.Series) else None
@@ -57,3 +58,9 @@ def _numbered(name: str, values: Any, count: int) -> tuple[Tensor, Any]:
     if (numbers < 0).any():
         raise UserError(f"{name} is missing in row {numbers.argmin()}")
     return torch.from_numpy(numbers.astype(np.int64)), names
+
+
+def _equal_rows(x: Tensor) -> Tensor:
+    """Return one number for each set of equal rows."""
+    digests = torch.tensor([hash(row.tobytes()) for row in x.numpy()])
+    return digests.unique(return_inverse=True)[1]

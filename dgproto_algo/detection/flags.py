@@ -44,14 +44,15 @@ def detect(
     domains: Tensor,
     num_classes: int,
     groups: Tensor | None = None,
+    copies: Tensor | None = None,
 ) -> Flags:
     """Check ``labels`` ``[N]`` against ``features`` ``[N, D]``.
 
     ``domains`` ``[N]`` numbers each image's domain, and the images of one of the ``groups`` do not
-    score each other. All lie on the CPU. The result depends on the arguments alone, and no global
-    random state is used.
+    score each other. A set of ``copies`` counts once. All lie on the CPU. The result depends on the
+    arguments alone, and no global random state is used.
     """
-    posterior = infer(features, labels, num_classes, groups)
+    posterior = infer(features, labels, num_classes, groups, copies)
     return flag(posterior, labels, domains, who="a round of cleaning")
 
 

@@ -13,7 +13,14 @@ from dgproto_algo.detection.class_scores import (
     ridge_scores,
     shuffled,
 )
-from dgproto_algo.detection.neighbours import Neighbours, copy_groups, embed, nearest
+from dgproto_algo.detection.neighbours import (
+    Neighbours,
+    copy_groups,
+    embed,
+    first_linked,
+    first_of_group,
+    nearest,
+)
 from dgproto_algo.detection.noise_model import NoiseModel, anchor_counts, transition_matrix
 
 MIN_KAPPA = 0.15
@@ -46,8 +53,35 @@ class Posterior:
 
 
 def infer(
-    features: Tensor, labels: Tensor, num_classes: int, groups: Tensor | None = None
+    features: Tensor,
+    labels: Tensor,
+    num_classes: int,
+    groups: Tensor | None = None,
+    copies: Tensor | None = None,
 ) -> Posterior:
+    """Images with one number in ``copies`` and one label count once, and share their result."""
+    if copies is None:
+        return _infer(features, labels, num_classes, groups)
+    kept, place = first_of_group(copies * num_classes + labels).unique(return_inverse=True)
+    if len(kept) < 2:
+        return _infer(features, labels, num_classes, groups)
+    sets = first_of_group(copies)
+    if groups is not None:
+        sets = first_linked(sets, torch.stack([torch.arange(len(sets)), first_of_group(groups)]))
+    found = _infer(features[kept], labels[kept], num_classes, sets[kept])
+    graph = Neighbours(
+        cosine=found.neighbours.cosine[place], index=kept[found.neighbours.index][place]
+    )
+    return Posterior(
+        found.probabilities[place],
+        found.top_logit[place],
+        found.informative,
+        graph,
+        found.groups[place],
+    )
+
+
+def _infer(features: Tensor, labels: Tensor, num_classes: int, groups: Tensor | None) -> Posterior:
     """Score the classes from the given labels, and then again from the posterior."""
     x = embed(features.detach().float())
     neighbours = nearest(x)

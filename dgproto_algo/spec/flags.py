@@ -76,6 +76,15 @@ def _device(name: object) -> str:
     return str(name)
 
 
+def _layout(text: str) -> str:
+    levels = TEXT.clean(text).strip("/").split("/")
+    named = [level for level in levels if level != "any"]
+    if len({*named}) < len(named) or {*named} - {"domain", "split"} != {"class"}:
+        raise ValueError
+    return "/".join(levels)
+
+
+_LAYOUT = Rule("class, and any of domain, split and any, joined by /", _layout)
 _FOLDER, _FILE = Rule("a path", os.fspath), Rule("a path", absolute)
 _DOMAIN = Rule("a domain's name or index", lambda value: value)
 _PLUGIN = Rule("a file or a module", lambda value: locate(os.fspath(value)))
@@ -98,10 +107,15 @@ class SourceFlags:
     split_column: str | None = _column("split")
     group_column: str | None = _column("group")
     true_label_column: str | None = _column("true_label")
-    given_splits: bool = _switch(Role.SOURCE, "keep train, val and test folders as they are")
+    given_splits: bool = _switch(Role.SOURCE, "require given splits, and keep even a benchmark's")
+    layout: str | None = _flag(
+        None, Role.SOURCE, _LAYOUT, "what the levels of folders are, such as domain/any/class",
+        metavar="LEVELS")
+    exact_copies: bool = _switch(Role.SOURCE, "take only images of the same pixels for copies")
     fixes: str | None = _flag(
         None, Role.SOURCE, _FILE, "path,label rows that replace labels; an empty one drops",
         metavar="FILE")
+    first_rules: bool = False  # no flag: a run of 0.1.0 goes on reading its data as that did
 
     def column(self, name: str) -> str | None:
         return getattr(self, f"{name}_column")
@@ -167,9 +181,9 @@ class RunFlags(SourceFlags):
 
 
 FLAGS: dict[str, Flag] = {
-    field.name: field.metadata["flag"] for field in dataclasses.fields(RunFlags)
+    field.name: field.metadata["flag"] for field in dataclasses.fields(RunFlags) if field.metadata
 }
-SOURCE_FLAGS = [field.name for field in dataclasses.fields(SourceFlags)]
+SOURCE_FLAGS = [field.name for field in dataclasses.fields(SourceFlags) if field.metadata]
 AUDIT_FLAGS = ("data_dir", "device", "cache_dir", "no_cache", "skip_unreadable", *SOURCE_FLAGS)
 
 

@@ -50,6 +50,7 @@ class RunFolder:
         self.curve = self.path / "curve.jsonl"
         self.noise = self.path / "noise.csv"
         self.fixes = self.path / "applied_fixes.csv"
+        self.left_out = self.path / "left_out.csv"
         self.logits = self.path / "logits.safetensors"
         self.verdict = self.path / "verdict.safetensors"
         self.suspects = self.path / "suspects.csv"

@@ -4,17 +4,20 @@ Nothing else knows the older forms. All have format 1, to which each release has
 
 - ``5f3091a`` stored no declarations, overrides, revisions or caveats.
 - ``743e865`` stored no roles and no ``code``, had the first crop, and knew a plugin by its text.
+- Both read users' data by the ``first_rules``, which kept neither copies nor unasked splits apart.
 """
 
 import contextlib
+import csv
 import dataclasses
 import functools
 import hashlib
 import inspect
 import json
 import os
+import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -27,6 +30,7 @@ from dgproto_algo.spec.plugins import is_built_in
 from dgproto_algo.spec.resolve import asks_for_noise, domainbed_backbone, parse_overrides
 from dgproto_algo.spec.run import Revisions, RunSpec
 from dgproto_algo.store.folder import Record
+from dgproto_algo.text import csv_cell
 
 _ROLES = {
     "data": "noise_type noise_rate noise_matrix noisy_val",
@@ -47,6 +51,7 @@ _SHARED_FEATURES = Caveat(
 def current(document: Record) -> Record:
     """Return a ``run.json``, a summary or a line of a runs file with all of today's keys."""
     found: Record = {"hparams": {}, "weights_digest": None, "plugins": {}} | document
+    found.setdefault("first_rules", True)
     args, members = found["args"], found.get("members")
     algorithm = (members[0]["args"] if members else args)["algorithm"]
     declared = found.get("declared") or _first_declarations(algorithm, args["dataset"])
@@ -109,6 +114,11 @@ def resume_state(state: Record, spec: RunSpec) -> Record:
     return added | {"pending": {"served": [], "row": {}}} | state
 
 
+def reading_as_begun(spec: RunSpec, begun: Sequence[RunSpec]) -> RunSpec:
+    """Read the data as this run, or else its sweep, began to. It then has the same splits."""
+    return dataclasses.replace(spec, first_rules=any(other.first_rules for other in begun))
+
+
 def as_begun(spec: RunSpec, algorithm: type, begun: Sequence[RunSpec]) -> RunSpec:
     """Carry on as an earlier release began this run, or else the other jobs of its sweep.
 
@@ -124,6 +134,20 @@ def as_begun(spec: RunSpec, algorithm: type, begun: Sequence[RunSpec]) -> RunSpe
                 code = _code(spec.algorithm, spec.hparams, spec.revisions, other.plugins)
                 return dataclasses.replace(spec, plugins=other.plugins, code=code)
     return spec
+
+
+def review_key(folder: Path, paths: Iterable[str], labels: Iterable[str]) -> str | None:
+    """Return the key of the decisions made on an earlier page here, of the same rows.
+
+    The key follows the fingerprint, which is another where the ``first_rules`` read otherwise.
+    """
+    with contextlib.suppress(OSError, KeyError, ValueError, csv.Error):
+        with (folder / "issues.csv").open(encoding="utf-8", newline="") as file:
+            then = {(row["path"], row["label"]) for row in csv.DictReader(file)}
+        key = re.search(r"dgproto-review-1-\w{16}", (folder / "review.html").read_text("utf-8"))
+        if key and then == set(zip(map(csv_cell, paths), map(csv_cell, labels), strict=True)):
+            return key[0]
+    return None
 
 
 def _text_digests(spec: RunSpec, algorithm: type) -> list[str]:

@@ -13,8 +13,9 @@ from dgproto_algo.algorithms.base import Trainable
 from dgproto_algo.caveats import recording_caveats
 from dgproto_algo.data import augment
 from dgproto_algo.data.feed import Feed
+from dgproto_algo.data.inspection import left_out, reading_report
 from dgproto_algo.data.splits import changed_labels
-from dgproto_algo.errors import UserError, explaining_memory, some, warn
+from dgproto_algo.errors import UserError, explaining_memory, warn
 from dgproto_algo.machine import keep_freed_memory
 from dgproto_algo.spec.code import ignoring_state
 from dgproto_algo.spec.run import RunSpec
@@ -43,7 +44,9 @@ def execute(
 ) -> RunRecord:
     """Train or resume the run, unless its folder has it finished."""
     device = choose_device(spec.device)
-    spec = with_precision(spec, device, stored_spec(RunFolder(spec.output_dir)))
+    stored = stored_spec(RunFolder(spec.output_dir))
+    begun = [stored] if stored else begun
+    spec = migrate.reading_as_begun(with_precision(spec, device, stored), begun)
     check_switches(spec, device)
     file_digest(spec.hparams["weights"])  # refuse a missing file before any image is decoded
     if spec.compile:
@@ -98,19 +101,14 @@ def _already_finished(run: Run) -> RunRecord | None:
 
 def _introduce(run: Run, algorithm: Trainable) -> None:
     data, hparams = run.data, run.hparams
-    domains = [
-        f"{name} ({size}{', held out' if env in run.splits.held_out else ''})"
-        for env, (name, size) in enumerate(zip(data.domains, data.sizes, strict=True))
-    ]
     print(f"Algorithm: {run.spec.algorithm}")
     print(f"Backbone: {backbone_of(algorithm).origin}")
-    print(f"Data: {run.spec.dataset}, {', '.join(domains)}")
-    print(f"Classes ({len(data.classes)}): {some(data.classes, 12)}")
+    print(f"Data: {run.spec.dataset}\n{reading_report(data, run.splits)}")
+    if unused := left_out(data, run.splits):
+        run.folder.write_csv(run.folder.left_out, ("path", "reason"), unused.items())
     if run.spec.fixes:
-        names, fixes = [*data.classes, ""], data.fixes.items()
-        applied = [(data.name_of(image), names[label]) for image, (_, label) in fixes]
-        run.folder.write_csv(run.folder.fixes, ("path", "label"), applied)
-        relabelled = sum(old != new >= 0 for _, (old, new) in fixes)
+        run.folder.write_csv(run.folder.fixes, ("path", "label"), data.fixed_rows)
+        relabelled = sum(old != new >= 0 for old, new in data.fixes.values())
         print(f"Fixes: {relabelled} relabelled, {(~data.kept).sum()} dropped")
     if hparams["noise_rate"]:
         rows = changed_labels(run.splits, data)

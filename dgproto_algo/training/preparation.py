@@ -61,6 +61,8 @@ class Run:
     def prepare(cls, spec: RunSpec, data: DomainData, splits: Splits | None = None) -> Self:
         """Split the data, unless the result is given, and refuse what cannot be trained on."""
         held_out = held_out_indices(spec.test_envs, data.domains)
+        if data.copies is not None and not data.ignores_copies:  # a user's own data
+            data = data.with_classes_of_sources(held_out)
         if splits is None:
             fractions = spec.holdout_fraction, spec.uda_holdout_fraction
             splits = make_splits(data, held_out, spec.trial_seed, spec.hparams, *fractions)
@@ -94,7 +96,7 @@ class Run:
         return cls.prepare(spec, data)
 
     def with_code(self, algorithm: type, begun: Sequence[RunSpec] = ()) -> Self:
-        """Add the code and the initial weights that it uses. ``begun`` are jobs of its sweep."""
+        """Add the code and the initial weights that it uses. See ``migrate`` for ``begun``."""
         if getattr(algorithm, "needs_domains", False):
             name = self.spec.algorithm
             if len(self.data.domains) == 1:
@@ -106,9 +108,7 @@ class Run:
         revisions = spec.revisions | ({"crop": [augment.REVISION]} if is_cropped else {})
         weights = file_digest(self.hparams["weights"])
         spec = dataclasses.replace(spec, revisions=revisions, weights_digest=weights)
-        stored = stored_spec(self.folder)
-        spec = migrate.as_begun(spec, algorithm, [stored] if stored else begun)
-        return dataclasses.replace(self, spec=spec)
+        return dataclasses.replace(self, spec=migrate.as_begun(spec, algorithm, begun))
 
     def finished(self) -> RunRecord | None:
         """Return the record if the folder holds this run, finished. Refuse any other run's."""
@@ -184,7 +184,7 @@ class Run:
         return Feed(images, self.splits, self.hparams, seed, crop)
 
 
-def load_data(spec: RunSpec, objects: Any = None) -> DomainData:
+def load_data(spec: RunSpec, objects: Any = None, finds_copies: bool = False) -> DomainData:
     return load_dataset(
         spec.dataset,
         spec.data_dir,
@@ -195,6 +195,7 @@ def load_data(spec: RunSpec, objects: Any = None) -> DomainData:
         flags=spec,
         pixel_range=spec.hparams["pixel_range"],
         objects=objects,
+        finds_copies=finds_copies,
     )
 
 

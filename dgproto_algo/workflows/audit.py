@@ -1,6 +1,8 @@
 """Check every label of a dataset by a pretrained backbone's features, with no training."""
 
 import contextlib
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,13 +17,14 @@ from dgproto_algo.backbones import starts_pretrained
 from dgproto_algo.caveats import caveat, recorded_caveats, recording_caveats
 from dgproto_algo.data.dataset import DomainData, Indices
 from dgproto_algo.data.feed import Images
+from dgproto_algo.data.inspection import reading_report
 from dgproto_algo.data.sources.layout import guess_dataset
 from dgproto_algo.detection import REVISION
 from dgproto_algo.errors import UserError, explaining_memory, unknown
 from dgproto_algo.hparams.spec import Hparams
 from dgproto_algo.progress import progress_bar
 from dgproto_algo.spec import registry
-from dgproto_algo.spec.flags import AUDIT_FLAGS
+from dgproto_algo.spec.flags import AUDIT_FLAGS, checked_values
 from dgproto_algo.spec.resolve import parse_overrides
 from dgproto_algo.spec.run import RunSpec
 from dgproto_algo.spec.shared import SHARED_GROUPS
@@ -40,6 +43,7 @@ DEFAULTS: Hparams = {"backbone": "facebook/dinov2-small", "precision": "auto"}
 _FIXED: Hparams = {"freeze_until": "all", "map_size": 1, "data_augmentation": False}
 KEYS = [hparam.name for hparam in SHARED_GROUPS["Backbone"] if hparam.name not in _FIXED]
 LEAST_IMAGES = 2
+_FILES = ("issues.csv", "left_out.csv", "review.html", "audit.json")
 
 
 @explaining_memory()
@@ -56,6 +60,10 @@ def audit(dataset: Any = None, **flags: Any) -> pd.DataFrame:
     folder = RunFolder(output_dir) if output_dir else None
     if folder and (folder.settings.exists() or folder.done.exists()):
         raise UserError(f"{folder.path} holds a training run; choose another --output_dir")
+    given = checked_values({name: flags.get(name) for name in ("manifest", "fixes")})
+    for file in map(Path, [*given.get("manifest", ()), *filter(None, [given.get("fixes")])]):
+        if folder and file.resolve() in [(folder.path / name).resolve() for name in _FILES]:
+            raise UserError(f"the audit would overwrite {file}; choose another --output_dir")
     with recording_caveats():
         data, images, features, facts = features_of(dataset, **flags)
         with folder.locked() if folder else contextlib.nullcontext():
@@ -78,7 +86,8 @@ def features_of(dataset: Any = None, **flags: Any) -> tuple[DomainData, Indices,
     check_switches(spec, device)
     if not starts_pretrained(spec.hparams):
         caveat("the backbone is not pretrained, so its features tell little")
-    data = load_data(spec, objects)
+    data = load_data(spec, objects, finds_copies=True)
+    print(reading_report(data))
     images = np.flatnonzero(data.kept)
     if len(images) < LEAST_IMAGES:
         raise UserError(f"an audit needs at least {LEAST_IMAGES} images")
@@ -136,10 +145,18 @@ def features_by(model: Algorithm, spec: RunSpec, data: DomainData, images: Indic
 
 
 def _write(folder: RunFolder, findings: Findings, summary: Record) -> None:
+    """Replace an earlier audit's files only once all are written, so that two never mix."""
     rows = (
         (*row[:4], f"{row.score:.6g}", int(row.flagged), f"{row.outlier:.6g}", row.duplicate_of)
         for row in findings.table.itertuples(index=False)
     )
-    folder.write_json(folder.path / "audit.json", summary)
-    folder.write_csv(folder.path / "issues.csv", COLUMNS, rows)
-    folder.write_text(folder.path / "review.html", review_page(findings, summary))
+    with tempfile.TemporaryDirectory(prefix=".", dir=folder.path) as scratch:
+        new = RunFolder(scratch)
+        new.write_csv(new.path / "issues.csv", COLUMNS, rows)
+        new.write_csv(new.left_out, ("path", "reason"), findings.data.left_out.items())
+        new.write_text(new.path / "review.html", review_page(findings, summary, folder.path))
+        new.write_json(new.path / "audit.json", summary)
+        for name in reversed(_FILES):
+            (folder.path / name).unlink(missing_ok=True)
+        for name in _FILES:
+            (new.path / name).replace(folder.path / name)

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from dgproto_algo.data.dataset import DomainData, Indices
-from dgproto_algo.data.inspection import identical_images
-from dgproto_algo.detection.duplicates import originals, thumbnails
 from dgproto_algo.detection.flags import Flags, flag
+from dgproto_algo.detection.neighbours import first_of_group
 from dgproto_algo.detection.outliers import outlier_scores
 from dgproto_algo.detection.posterior import Posterior, infer
 from dgproto_algo.detection.truth import precision_and_recall
@@ -44,16 +43,11 @@ class Findings:
         labels = torch.from_numpy(data.labels[images])
         domains = torch.repeat_interleave(torch.tensor(data.sizes))[images]
         groups = None if data.groups is None else torch.from_numpy(data.groups[images])
-        posterior = infer(features, labels, len(data.classes), groups)
+        assert data.copies is not None
+        exact, original = map(first_of_group, torch.from_numpy(data.copies[images]).T)
+        posterior = infer(features, labels, len(data.classes), groups, copies=original)
         flags = flag(posterior, labels, domains, who="the audit")
         outlier = outlier_scores(features, posterior, labels, domains)
-        exact = torch.arange(len(images))
-        for copies in identical_images(data):
-            places = np.searchsorted(images, copies)
-            exact[places] = int(places[0])
-        batches = (data.pixels[images[at : at + 256]] for at in range(0, len(images), 256))
-        small = torch.cat([thumbnails(torch.tensor(batch)) for batch in batches])
-        original = originals(posterior.neighbours, small, exact)
         return cls(data, images, posterior, flags, outlier, exact, original)
 
     @cached_property

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import io
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from dgproto_algo.store import migrate
 from dgproto_algo.store.folder import Record
 from dgproto_algo.text import csv_cell, printable
 from dgproto_algo.workflows.findings import Findings
@@ -20,7 +22,7 @@ _DOUBTFUL = 0.05  # the least score of a label that is shown although it is not 
 _SUSPECT_SIDE, _NEIGHBOUR_SIDE = 160, 96
 
 
-def review_page(findings: Findings, summary: Record) -> str:
+def review_page(findings: Findings, summary: Record, folder: Path) -> str:
     data, table = findings.data, findings.table
     kinds, left_out = _suspects(findings)
     neighbours = _shown_neighbours(findings, list(kinds))
@@ -50,7 +52,8 @@ def review_page(findings: Findings, summary: Record) -> str:
     digest = hashlib.sha256(ascii((data.fingerprint, data.paths)).encode()).hexdigest()
     content = {
         # Another set of fixes, or other data, starts with its own decisions.
-        "key": f"dgproto-review-1-{digest[:16]}",
+        "key": migrate.review_key(folder, table.path, table.label)
+        or f"dgproto-review-1-{digest[:16]}",
         "classes": [_named(name) for name in data.classes],
         "domains": list(map(printable, data.domains)),
         "images": images,

@@ -28,7 +28,7 @@ def test_it_finds_unreadable_and_identical_images(folders, capsys):
     code, report = check(folders, capsys)
     assert code == 1 and "art/dog/empty.jpg: empty file" in report
     assert "across domains: 1\n  art/cat/00.png" in report and "sketch/cat/copy.bmp" in report
-    assert "across splits of a domain: 1" in report and "(ID test)" in report
+    assert "across splits of a domain: 0" in report and "within one split: 1" in report
 
 
 def test_an_incomplete_benchmark_is_named_from_check_to_table(tmp_path, capsys):

@@ -19,6 +19,7 @@ from dgproto_algo.spec.flags import SourceFlags
 from tests.support import python, train, train_flags, write_folders
 
 DOMAINS = ["art", "photo", "sketch"]
+POOLED = SourceFlags(split_column="none")
 
 
 def load(root, dataset="Folders", **options):
@@ -105,7 +106,7 @@ SAME_DATA = {
 def test_it_is_the_same_data(folders, change):
     expected = content(load(folders))
     change(folders)
-    assert content(load(folders)) == expected
+    assert content(load(folders, flags=POOLED)) == expected
 
 
 def test_names_match_across_unicode_forms_and_separators(folders):
@@ -122,10 +123,12 @@ def test_two_spellings_in_one_domain_are_two_classes(folders, capsys):
     assert "as different names" in capsys.readouterr().err
 
 
-def test_a_level_that_may_not_be_the_classes_is_pointed_out(tmp_path, capsys):
+def test_a_level_that_may_not_be_the_classes_is_refused_until_it_is_named(tmp_path):
     write_folders(tmp_path, ["a/2023", "a/2024", "b/2023", "b/2024"], 1)
-    assert load(tmp_path).classes == ["2023", "2024"]
-    assert "each holds cat, dog, fox" in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"each holds cat, dog, fox.*--layout"):
+        load(tmp_path)
+    for layout, first in {"domain/class": "2023", "domain/any/class": "cat"}.items():
+        assert load(tmp_path, flags=SourceFlags(layout=layout)).classes[0] == first
 
 
 def test_domains_with_like_names_stay_apart_across_splits(tmp_path):
@@ -198,16 +201,14 @@ def test_a_tree_without_domains_gives_id_figures(folders, tmp_path, pattern, cap
 @pytest.mark.parametrize(
     "pattern", ["{split}/{domain}/{name}/{file}", "{domain}/{split}/{name}/{file}"]
 )
-def test_folders_give_their_splits_on_request(folders, pattern, capsys):
+def test_folders_give_their_splits(folders, pattern):
     with pytest.raises(UserError, match="in no train, val or test folder"):
         load(folders, flags=SourceFlags(given_splits=True))
     rearrange(pattern)(folders)
-    data = load(folders, flags=SourceFlags(given_splits=True))
+    data = load(folders)
     assert data.splits.tolist() == [int("val/" in path) for path in data.paths]
-    assert (
-        not capsys.readouterr().err.count("pooling")
-        and data.fingerprint != load(folders).fingerprint
-    )
+    assert data.fingerprint == load(folders, flags=SourceFlags(given_splits=True)).fingerprint
+    assert data.fingerprint != load(folders, flags=POOLED).fingerprint
 
 
 def test_a_truncated_file_is_read_and_named(folders, capsys):

@@ -97,7 +97,7 @@ def changed(row, **values):
             lambda f: changed(1, split="test")(changed([0, 1], group="p1")(f)),
             r"group .* row 3 \(p1",
         ),
-        (changed(0, split="holdout"), r"none of train, val, test .* row 2 \(holdout\)"),
+        (changed(0, split="spare"), r"none of train, val, test .* row 2 \(spare\)"),
         (lambda f: f.rename(columns={"label": "class"}), "only path, class, .*--label_column"),
         (lambda f: f.rename(columns={"domain": "Label"}), "2 columns named label"),
         (lambda f: f.assign(label="cat"), "only the class cat"),

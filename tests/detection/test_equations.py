@@ -16,7 +16,6 @@ from sklearn.preprocessing import KernelCenterer, normalize
 from torch.testing import assert_close
 
 from dgproto_algo.detection import class_scores, neighbours, noise_model, posterior
-from dgproto_algo.detection.duplicates import originals, thumbnails
 from dgproto_algo.detection.flags import guard_classes
 from dgproto_algo.detection.outliers import robust_z
 from noise_protocols import transition_matrix
@@ -207,13 +206,3 @@ def test_robust_z_matches_scipy_within_a_large_group_and_pools_a_small_one():
     expected = (own - np.median(own)) / median_abs_deviation(own, scale="normal")
     assert_close(found[groups == 1].numpy(), expected, atol=1e-3, rtol=0)
     assert torch.equal(found[groups == 2] > 0, values[groups == 2] > values.median())
-
-
-def test_duplicates_need_the_same_features_or_similar_ones_and_the_same_thumbnail():
-    pixels, x = torch.randint(128, (6, 32, 32, 3), dtype=torch.uint8), torch.eye(6)
-    for image, cosine in ((1, 0.97), (2, 0.9), (3, 0.9), (4, 0.5)):
-        x[image] = cosine * x[0] + (1 - cosine**2) ** 0.5 * x[image]
-    pixels[2] = pixels[4] = 2 * pixels[0]
-    exact = torch.tensor([0, 1, 2, 3, 4, 3])
-    found = originals(neighbours.nearest(x), thumbnails(pixels), exact)
-    assert found.tolist() == [0, 0, 0, 3, 4, 3]

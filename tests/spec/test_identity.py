@@ -93,5 +93,6 @@ def test_each_setting_by_itself_tells_apart_what_it_must():
 
 def test_no_flag_is_left_out_of_these_lists():
     in_the_fingerprint_or_code = {"manifest", "given_splits", "fixes", "plugin"}
+    in_the_fingerprint_or_code |= {"layout", "exact_copies"}
     missing = {name for name in FLAGS.keys() - VALUES.keys() if not name.endswith("_column")}
     assert missing == in_the_fingerprint_or_code

@@ -3,10 +3,10 @@
 import shutil
 
 import pytest
-from tests.cleaning.test_audit import SMALL
 
 import dgproto_algo as dg
 from tests.support import read_csv, train, write_folders
+from tests.workflows.test_audit import SMALL
 
 pytestmark = pytest.mark.slow
 

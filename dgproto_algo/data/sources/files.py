@@ -38,6 +38,7 @@ class Folder:
     path: str
     images: list[str] = field(default_factory=list)
     folders: list["Folder"] = field(default_factory=list)
+    split: int | None = None  # that it, or a folder above it, is named for
 
     def walk(self) -> list["Folder"]:
         return [self, *(below for folder in self.folders for below in folder.walk())]

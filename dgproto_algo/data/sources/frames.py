@@ -1,134 +1,161 @@
-"""Check a DataFrame of paths and labels, and turn it into a table of images."""
+"""Where all sources meet: rows of paths and names become the table of images."""
 
-import os
-import posixpath
+import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from dgproto_algo.caveats import caveat
-from dgproto_algo.data.sources.layout import in_official_order
-from dgproto_algo.data.table import ONE_DOMAIN, SPLITS, ImageTable, split_named
-from dgproto_algo.errors import UserError, nearest, some, warn
+from dgproto_algo.data.sources.columns import UNLABELLED
+from dgproto_algo.data.sources.paths import exist, splits_in_paths
+from dgproto_algo.data.sources.rows import named_rows, refuse_rows
+from dgproto_algo.data.table import NO_CLASS, ONE_DOMAIN, SPLITS, UNKNOWN, ImageTable, split_named
+from dgproto_algo.errors import UserError, some, warn
 from dgproto_algo.spec.flags import COLUMNS, SourceFlags
 from dgproto_algo.spec.registry import dataset_info
 from dgproto_algo.text import name_key
 
-
-def chosen_columns(frame: pd.DataFrame, flags: SourceFlags, origin: str) -> pd.DataFrame:
-    """Return the columns that we use, as text under their usual names, with ``origin`` and ``row``.
-
-    The frame's index holds the numbers by which the user knows its rows.
-    """
-    headings, chosen = [str(heading) for heading in frame.columns], {}
-    asked = {name: flags.column(name) for name in COLUMNS}
-    taken = {name_key(heading) for heading in asked.values() if heading}
-    spare = [h for h in headings if name_key(h) not in {*taken, *map(name_key, COLUMNS)}]
-    for name, heading in asked.items():
-        if heading == "none" or (not heading and name_key(name) in taken):
-            continue
-        places = [at for at, h in enumerate(headings) if name_key(h) == name_key(heading or name)]
-        if len(places) > 1:
-            raise UserError(f"{origin} has {len(places)} columns named {heading or name}")
-        if places:
-            chosen[name] = _as_text(frame.iloc[:, places[0]])
-        elif not heading and (match := nearest(name, spare, cutoff=0.8)):
-            warn(f"{origin}: ignoring the column {match}; --{name}_column takes it as the {name}")
-    for name, heading in asked.items():
-        if name not in chosen and (name in ("path", "label") or heading not in (None, "none")):
-            raise UserError(
-                f"{origin} has no column {heading or name}, only "
-                f"{some(filter(None, headings), 12)}; choose one with --{name}_column"
-            )
-    table = pd.DataFrame({name: column.array for name, column in chosen.items()})
-    return table.assign(origin=origin, row=frame.index)[(table != "").any(axis=1)]
+# Another common copy of VLCS, whose names would sort into other indices.
+_DOMAIN_ALIASES = {"caltech": "caltech101", "sun": "sun09", "pascal": "voc2007", "voc": "voc2007"}
+_NO_LABEL = (UNLABELLED, "unlabelled", "unlabeled")
+_POOL = "; --split_column none has the run make its own splits"
 
 
-def _as_text(column: pd.Series) -> pd.Series:
-    if column.dtype.kind == "f":  # as whole numbers become beside an empty cell
-        column = column.convert_dtypes()
-    return column.astype("string").fillna("").str.strip().str.strip("\0\x1a")
+def checked_rows(
+    frame: pd.DataFrame, flags: SourceFlags, root: Path, base: Path | None
+) -> pd.DataFrame:
+    """Check the rows of a user's tables. Without ``base``, their paths are mere names.
 
-
-def table_of(
-    frame: pd.DataFrame,
-    dataset: str,
-    base: Path,
-    root: Path,
-    classes: Sequence[str] = (),
-    domains: Sequence[str] = (),
-    files: bool = True,
-) -> ImageTable:
-    """Check rows from :func:`chosen_columns`. Neither their order nor labels affect the table's.
-
-    ``classes`` and ``domains`` give an order, if it is not that of the names. Without ``files``,
-    paths are mere names.
+    Neither the order of files' rows nor their labels affect the ``order`` that they get.
     """
     if frame.empty:
         raise UserError(f"{root} lists no image")
     frame = frame.reset_index(drop=True)
     for name in ("path", "label", "domain", "split"):
         if name in frame:
-            refuse_rows(frame, frame[name].fillna("") == "", f"the {name} is empty")
+            advice = _POOL if name == "split" else ""
+            refuse_rows(frame, frame[name].fillna("") == "", f"the {name} is empty", advice=advice)
     frame = frame.fillna("")
-    frame["path"] = [relative_path(path, base) for path in frame.path.tolist()]
+    lists = [
+        label for label in frame.label.unique() if re.fullmatch(r"(?s)[\[{].*['\",].*[\]}]", label)
+    ]
+    refuse_rows(frame, frame.label.isin(lists), "there are several labels, or a list of them,")
     if "domain" not in frame:
         frame["domain"] = ONE_DOMAIN
     _unify_spellings(frame, ["domain"])
-    _unify_spellings(frame, labels := [name for name in ("label", "true_label") if name in frame])
+    _unify_spellings(frame, [name for name in ("label", "true_label") if name in frame])
+    may_infer = base and not ("split" in frame or flags.split_column or flags.first_rules)
+    if may_infer and (splits := splits_in_paths(frame)) is not None:
+        frame["split"] = splits
     if "split" in frame:
         splits = frame.split.map({name: split_named(name) for name in frame.split.unique()})
-        refuse_rows(frame, splits.isna(), f"the split is none of {', '.join(SPLITS)}", "split")
+        problem = f"the split is none of {', '.join(SPLITS)}"
+        refuse_rows(frame, splits.isna(), problem, "split", _POOL)
         frame["split"] = splits.astype(int)
+    elif flags.given_splits and not flags.first_rules:
+        raise UserError(f"--given_splits has no effect: {root.name} and its paths name no splits")
     frame = _without_repeats(frame)
-    if "group" in frame:  # an image without one is a group by itself
-        frame["group"] = frame.group.str.casefold().where(frame.group != "", "\0" + frame.path)
-        if "split" in frame:
-            refuse_rows(
-                frame, _disagree(frame, "group", "split"), "a group is in two splits", "group"
-            )
-    if files:
-        folder = f"{base}{os.sep}"
-        there = [os.path.isfile(os.path.join(folder, path)) for path in frame.path.tolist()]  # noqa: PTH113, PTH118
-        problem = f"files are missing (paths start at {base}; see --data_dir)"
-        refuse_rows(frame, ~pd.Series(there, frame.index), problem, "path")
+    if "group" in frame:
+        frame["group"] = _checked_groups(frame, flags)
+    if base is None:
+        return frame.assign(order=frame.index)
+    problem = f"files are missing (paths start at {base}; see --data_dir)"
+    refuse_rows(frame, ~pd.Series(exist(frame.path.tolist(), base), frame.index), problem, "path")
+    return frame.assign(order=list(map(folder_order, frame.path.tolist())))
+
+
+def _checked_groups(frame: pd.DataFrame, flags: SourceFlags) -> pd.Series:
+    """An image without a group is one by itself."""
+    named = frame.group != ""
+    starts_only = named.iloc[0] and not named.all() and frame.group[named].is_unique
+    if starts_only and named.sum() > 1 and not flags.first_rules:
+        problem = "no group has a second image, as if cells had been merged; the group is empty"
+        refuse_rows(frame, ~named, problem, advice="; fill it in, or pass --group_column none")
+    frame = frame.assign(group=frame.group.str.casefold().where(named, "\0" + frame.path))
+    if "split" in frame:
+        refuse_rows(frame, _disagree(frame, "group", "split"), "a group is in two splits", "group")
+    return frame.group
+
+
+def table_of(
+    frame: pd.DataFrame,
+    dataset: str,
+    flags: SourceFlags,
+    *,
+    base: Path,
+    root: Path,
+    classes: Sequence[str] = (),
+    domains: Sequence[str] = (),
+    left_out: Mapping[str, str] = {},
+) -> ImageTable:
+    """Number the names, and sort the rows by their domain and ``order``.
+
+    ``classes`` and ``domains`` give an order, if it is not that of the names.
+    """
+    left_out = dict(left_out)
+
+    def without(unused: Any, reason: str) -> pd.DataFrame:
+        left_out.update(dict.fromkeys(frame.path[unused].tolist(), reason))
+        return frame[~unused] if unused.any() else frame
+
+    found = set(frame.label.unique())
+    is_binary = {name.removeprefix("+") for name in found} == {"-1", "1"}
+    no_label = [name for name in found if name.lower() in _NO_LABEL]
+    if no_label and not (is_binary or flags.first_rules):
+        caveat(f"leaving out the images whose label is {some(no_label)}, as unlabelled")
+        frame = without(frame.label.isin(no_label), "unlabelled")
     present = frame.domain.unique().tolist()
     listed = [name for name in domains if name in present] + sorted({*present} - {*domains})
-    ordered = in_official_order({name: name for name in listed}, dataset_info(dataset))
-    frame["env"] = frame.domain.map({given: env for env, given in enumerate(ordered.values())})
-    frame["order"] = list(map(_folder_order, frame.path.tolist())) if files else frame.index
-    frame = frame.dropna(subset="env").astype({"env": int}).sort_values(["env", "order"])
-    found = {name for column in labels for name in frame[column].unique()} - {""}
+    official = _official_names(listed, dataset_info(dataset).domains)
+    frame = without(~frame.domain.isin(official), "in no domain of the benchmark")
+    frame = frame.assign(env=frame.domain.map({name: env for env, name in enumerate(official)}))
+    frame = frame.sort_values(["env", "order"])
+    found = set(frame.label.unique())
+    if flags.first_rules and "true_label" in frame:
+        found |= set(frame.true_label.unique()) - {""}
     names = [name for name in classes if name in found] + _sorted_classes(found - {*classes})
     if len(names) < 2:
-        raise UserError(f"{root} has only the class {names[0]}; it takes at least 2")
-    numbers = {name: number for number, name in enumerate(names)} | {"": -1}
+        only = f"only the class {names[0]}" if names else "no labelled image"
+        raise UserError(f"{root} has {only}; it takes at least 2 classes")
+    for domain, own in frame.groupby("env").label.unique().items():
+        if missing := sorted({*names} - {*own}):
+            caveat(f"domain {[*official.values()][domain]} has no images of {some(missing)}")
+    numbers = {name: number for number, name in enumerate(names)}
+    true_labels = None
+    if "true_label" in frame:
+        truth = frame.true_label.map(dict.fromkeys(("", *_NO_LABEL), UNKNOWN) | numbers)
+        true_labels = truth.fillna(NO_CLASS).astype(int).tolist()
     return ImageTable(
         base=base,
         root=root,
-        domains=list(ordered),
+        domains=list(official.values()),
         classes=names,
         paths=frame.path.tolist(),
         envs=frame.env.tolist(),
         labels=frame.label.map(numbers).tolist(),
         splits=frame.split.tolist() if "split" in frame else None,
         groups=frame.group.factorize()[0].tolist() if "group" in frame else None,
-        true_labels=frame.true_label.map(numbers).tolist() if "true_label" in frame else None,
+        true_labels=true_labels,
+        left_out=left_out,
     )
 
 
-def relative_path(path: str, base: Path) -> str:
-    path = posixpath.normpath(path.replace("\\", "/"))
-    if path.startswith(("/", "~")):
-        path = os.path.expanduser(path).removeprefix(f"{base.absolute()}/")  # noqa: PTH111
-    return path
+def _official_names(domains: list[str], official: Sequence[str]) -> dict[str, str]:
+    """Give a benchmark's domains their official names and order, whatever their spelling."""
+    by_key = {_DOMAIN_ALIASES.get(name_key(name), name_key(name)): name for name in domains}
+    if not official or not all(name_key(name) in by_key for name in official):
+        return {name: name for name in domains}
+    names = {by_key[name_key(name)]: name for name in official}
+    if others := [name for name in domains if name not in names]:
+        warn(f"ignoring folders that are not domains of the benchmark: {some(others)}")
+    return names
 
 
-def _folder_order(path: str) -> str:
+def folder_order(path: str) -> str:
     """Sort as a tree of folders is read, so that a manifest of one gets the same splits."""
     folder, _, name = path.rpartition("/")
     return folder.replace("/", "\2") + "\1" + name
@@ -162,26 +189,11 @@ def _without_repeats(frame: pd.DataFrame) -> pd.DataFrame:
         refuse_rows(repeated, _disagree(repeated, "path", name), f"an image {problem}", "path")
     if len(repeated):
         warn(
-            f"taking an image once that is listed again, in {_rows(frame[frame.path.duplicated()])}"
+            "taking an image once that is listed again, in "
+            + named_rows(frame[frame.path.duplicated()])
         )
     return frame.drop_duplicates("path")
 
 
 def _disagree(frame: pd.DataFrame, within: str, on: str) -> Any:
     return frame.groupby(within)[on].transform("nunique") > 1
-
-
-def refuse_rows(frame: pd.DataFrame, wrong: Any, problem: str, shown: str | None = None) -> None:
-    if wrong.any():
-        rows = frame[wrong].sort_values(shown, kind="stable") if shown else frame[wrong]
-        raise UserError(f"{problem} in {_rows(rows, shown)}")
-
-
-def _rows(frame: pd.DataFrame, shown: str | None = None, most: int = 6) -> str:
-    several, names = frame.origin.nunique() > 1, []
-    for row in frame.head(most).itertuples():
-        name = f"{row.origin} row {row.row}" if several else f"row {row.row}"
-        names.append(f"{name} ({getattr(row, shown)})" if shown else name)
-    more = f" and {len(frame) - most:,} more" if len(frame) > most else ""
-    listed = ", ".join(names) + more
-    return listed if several else f"{frame.origin.iloc[0]}, {listed}"

@@ -1,22 +1,29 @@
 """Read a tree of folders as domains and classes, matching names across its spellings."""
 
+import re
 import unicodedata
 from collections import Counter, defaultdict
 from pathlib import Path
-from typing import TypeVar
+
+import pandas as pd
 
 from dgproto_algo.caveats import caveat
 from dgproto_algo.data.sources.files import Folder, Scan
-from dgproto_algo.data.table import ONE_DOMAIN, ImageTable, split_named
+from dgproto_algo.data.sources.frames import folder_order, table_of
+from dgproto_algo.data.table import ONE_DOMAIN, TRAIN, ImageTable, names_a_test, split_named
 from dgproto_algo.errors import UserError, some, warn
-from dgproto_algo.spec.catalog import DATASETS, DatasetInfo
+from dgproto_algo.spec.catalog import DATASETS
+from dgproto_algo.spec.flags import SourceFlags
 from dgproto_algo.text import name_key, printable
 
-Value = TypeVar("Value")
-
-# Another common copy of VLCS, whose names would sort into other indices.
-_DOMAIN_ALIASES = {"caltech": "caltech101", "sun": "sun09", "pascal": "voc2007", "voc": "voc2007"}
-_LOOSE = "ignoring images outside a <domain>/<class> folder"
+_NO_FLAGS = SourceFlags()
+_LOOSE = "outside a <domain>/<class> folder"
+# Names that are seldom those of classes: a date, or a numbered occasion or place.
+_OCCASION = re.compile(
+    r"(19|20)\d\d( ?\d\d){0,2}|(shoot|session|batch|day|visit|take|run|scan|series|video|clip"
+    r"|burst|roll|part|set|folder|patient|subject|camera|site) ?(\d+|[a-z])"
+)
+Domains = dict[str, list[Folder]]  # each one's class folders
 
 
 def dataset_root(dataset: str, data_dir: str | None) -> tuple[Path, str]:
@@ -46,56 +53,129 @@ def guess_dataset(data_dir: str | None) -> str:
     return found[0] if found else "Folders"
 
 
-def read_layout(dataset: str, data_dir: str | None, given_splits: bool = False) -> ImageTable:
-    return layout_below(dataset, *dataset_root(dataset, data_dir), given_splits)
+def read_layout(dataset: str, data_dir: str | None, flags: SourceFlags = _NO_FLAGS) -> ImageTable:
+    return layout_below(dataset, *dataset_root(dataset, data_dir), flags)
 
 
-def layout_below(dataset: str, base: Path, folder: str, given_splits: bool = False) -> ImageTable:
+def layout_below(
+    dataset: str, base: Path, folder: str, flags: SourceFlags = _NO_FLAGS
+) -> ImageTable:
+    """A benchmark's splits are pooled, as DomainBed has none. A user's own hold."""
     scan = Scan(base, benchmark=dataset != "Folders")
-    root = scan.folder(folder)
+    root, is_strict = scan.folder(folder), not (scan.benchmark or flags.first_rules)
+    keeps_splits = flags.given_splits or (is_strict and flags.split_column != "none")
     if scan.runs:
         warn(f"ignoring the folders of runs: {some(scan.runs)}")
-    domains = _domains(root, base / folder, given_splits)
+    if flags.layout:
+        domains = _stated_domains(root, flags.layout.split("/"))
+    else:
+        domains = _Tree(keeps_splits, is_strict).domains(root, base / folder)
+        if is_strict:
+            _refuse_other_readings(domains)
     if scan.benchmark and list(domains) == [ONE_DOMAIN]:
         raise UserError(
             f"{base / folder} has no domain level; arrange it as <domain>/<class>/<image>"
         )
     _check_emptied(scan.empty_folders, domains)
-    domains = in_official_order(domains, DATASETS[dataset])
     if scan.other_files:
         warn(f"ignoring files that are not images: {some(scan.other_files)}")
     if scan.empty_folders:
         warn(f"ignoring folders without images: {some(scan.empty_folders)}")
 
-    spelling = _spellings(class_folders := _class_folders(domains))
-    classes = sorted(set(spelling.values()))
-    if len(classes) < 2:
-        raise UserError(f"{base / folder} has only the class {classes[0]}; it takes at least 2")
-    _check_level(class_folders, classes)
-    rows: list[tuple[str, int, int]] = []
-    splits: dict[str, int] = {}
-    for env, (domain, folders) in enumerate(domains.items()):
-        by_class: dict[str, list[str]] = defaultdict(list)
-        for class_folder in folders:
-            by_class[spelling[class_folder.name]] += (images := class_folder.all_images())
-            if given_splits:
-                splits |= dict.fromkeys(images, _split_above(class_folder))
-        if missing := [name for name in classes if name not in by_class]:
-            caveat(f"domain {domain} has no images of {some(missing)}")
-        rows += [(path, env, at) for at, name in enumerate(classes) for path in by_class[name]]
-    paths, envs, labels = map(list, zip(*rows, strict=True))
-    given = [splits[path] for path in paths] if given_splits else None
-    return ImageTable(base, base / folder, list(domains), classes, paths, envs, labels, given)
+    frame = _rows(domains, by_split=is_strict and keeps_splits)
+    if flags.given_splits and (unsplit := frame.path[frame.split.isna()].tolist()):
+        raise UserError(f"--given_splits: {unsplit[0]} is in no train, val or test folder")
+    frame["split"] = frame.split.fillna(TRAIN).astype(int)
+    if not keeps_splits and frame.split.any():
+        caveat("pooling the folders of the splits; the run makes its own")
+    if not (flags.given_splits or (keeps_splits and frame.split.any())):
+        del frame["split"]
+    used = set(frame.path.tolist())
+    if loose := [image for image in root.all_images() if image not in used]:
+        caveat(f"ignoring images {_LOOSE}: {some(loose)}")
+    return table_of(
+        frame,
+        dataset,
+        flags,
+        base=base,
+        root=base / folder,
+        classes=() if is_strict else sorted(frame.label.unique()),  # as text, as in DomainBed
+        left_out=dict.fromkeys(loose, _LOOSE) | dict.fromkeys(scan.other_files, "not an image"),
+    )
 
 
-def _split_above(class_folder: Folder) -> int:
-    found = map(split_named, reversed(class_folder.path.split("/")[:-1]))
-    if (split := next((split for split in found if split is not None), None)) is None:
-        raise UserError(f"--given_splits: {class_folder.path} is in no train, val or test folder")
-    return split
+def _rows(domains: Domains, by_split: bool) -> pd.DataFrame:
+    """Order the images as torchvision does or, ``by_split``, as a manifest of them is ordered."""
+    spelling, rows = _spellings(_class_folders(domains)), []
+    for domain, folders in domains.items():
+        for folder in folders:
+            label, above = spelling[folder.name], folder.path.rpartition("/")[0]
+            order = folder_order(f"{above}/{label}/") if by_split else label
+            parts = [folder]
+            if by_split and folder.folders and _are_splits(folder.folders):
+                parts = [Folder(folder.name, folder.path, folder.images), *_marked(folder.folders)]
+            for part in parts:
+                rows += [(path, label, domain, part.split, order) for path in part.all_images()]
+    frame = pd.DataFrame(rows, columns=["path", "label", "domain", "split", "order"])
+    return frame.assign(order=frame.order.rank(method="first"))
 
 
-def _check_emptied(empty_folders: list[str], domains: dict[str, list[Folder]]) -> None:
+def _stated_domains(root: Folder, levels: list[str]) -> Domains:
+    """Return the class folders where ``--layout`` says that they are."""
+    domains: Domains = defaultdict(list)
+    places = [(root, ONE_DOMAIN, "", root.split)]
+    for level in levels:
+        below = [folder for place in places for folder in place[0].folders]
+        names = _spellings(below) if level == "domain" else {}
+        for folder in below if level == "split" else ():
+            if split_named(folder.name) is None:
+                raise UserError(f"--layout: {folder.path} is no train, val or test folder")
+        places = [
+            (
+                folder,
+                names.get(folder.name, domain),
+                folder.name if level == "class" else label,
+                split_named(folder.name) if level == "split" else split,
+            )
+            for parent, domain, label, split in places
+            for folder in parent.folders
+        ]
+    if not places:
+        raise UserError(f"--layout names {len(levels)} levels of folders, and the data has fewer")
+    for folder, domain, label, split in places:
+        domains[domain].append(Folder(label, folder.path, folder.all_images(), split=split))
+    return domains
+
+
+def _refuse_other_readings(domains: Domains) -> None:
+    """Refuse a tree whose classes may as well be a level further down, or further up."""
+    folders = _class_folders(domains)
+    classes = sorted({folder.name for folder in folders})
+    levels = [] if list(domains) == [ONE_DOMAIN] else ["domain"]
+    below = frozenset.intersection(
+        *(frozenset(name_key(f.name) for f in c.folders) for c in folders)
+    )
+    if len(below) > 1 and not all(map(_is_split_name, below)):
+        other, reason = [*levels, "any", "class"], f"each holds {some(sorted(below))}"
+    elif len(domains) > 1:
+        homes = Counter(key for own in domains.values() for key in {name_key(f.name) for f in own})
+        if all(map(_is_split_name, classes)):
+            other, reason = ["class", "split"], "those name splits"
+        elif sum(count > 1 for count in homes.values()) < len(homes) / 4:
+            other, reason = ["class"], f"{some(domains)} hardly share any of them"
+        elif all(map(_OCCASION.fullmatch, homes)):
+            other, reason = ["class"], f"they may be parts of the classes {some(domains)}"
+        else:
+            return
+    else:
+        return
+    raise UserError(
+        f"the classes seem to be {some(classes)}, but {reason}. Name the levels of folders below "
+        f"--data_dir, as in --layout {'/'.join(other)} or --layout {'/'.join([*levels, 'class'])}"
+    )
+
+
+def _check_emptied(empty_folders: list[str], domains: Domains) -> None:
     """Passing over a domain without images would shift the numbers of the others."""
     shapes = {(folder.path.count("/"), name_key(folder.name)) for folder in _class_folders(domains)}
     for path in empty_folders:
@@ -105,44 +185,95 @@ def _check_emptied(empty_folders: list[str], domains: dict[str, list[Folder]]) -
             raise UserError(f"{parent} has class folders but no image; fill it or remove it")
 
 
-def _domains(root: Folder, location: Path, given: bool) -> dict[str, list[Folder]]:
-    """Return each domain's class folders."""
-    # A lone folder is a domain if it holds classes, directly or within splits.
-    while len(root.folders) == 1 and _depth(root) > (
-        3 if _is_split(root.folders[0].folders) else 2
-    ):
-        root = root.folders[0]  # a wrapper, such as an archive's own folder
-        warn(f"taking the folders in {root.path} as the domains")
-    if _depth(root) < 1:
-        found = "images" if _depth(root) < 0 else "class folders"
-        raise UserError(f"{location} has no {found}; arrange it as <domain>/<class>/<image>")
-    tops = _merge_splits(root, given)
-    if _depth(Folder("", "", folders=tops)) == 1:
-        if root.images:
-            caveat(f"{_LOOSE}: {some(root.images)}")
-        if all(_is_split_name(top.name) for top in tops):
-            raise UserError(
-                f"{location} has splits without class folders; list the labels in a --manifest"
-            )
-        return {ONE_DOMAIN: tops}
-    # A single folder within a domain, such as images/, is a wrapper unless it is a class elsewhere.
-    known = {name_key(c.name) for top in tops if len(top.folders) > 1 for c in top.folders}
-    loose = list(root.images)
-    domains: dict[str, list[Folder]] = defaultdict(list)
-    names = _spellings(tops)
-    for top in tops:
-        level = top
-        while len(level.folders) == 1 and _depth(level) > 1:
-            if name_key(level.folders[0].name) in known or level.folders[0].images:
+class _Tree:
+    """Infers the domains and their class folders. A strict one refuses half-named splits."""
+
+    def __init__(self, keeps_splits: bool, is_strict: bool) -> None:
+        self.keeps_splits, self.is_strict = keeps_splits, is_strict
+
+    def domains(self, root: Folder, location: Path) -> Domains:
+        # A lone folder is a domain if it holds classes, directly or within splits.
+        while len(root.folders) == 1 and _depth(root) > 2 + self._are_splits(root.folders[0]):
+            if self.keeps_splits and names_a_test([root.folders[0].name]) and self.is_strict:
                 break
-            loose += level.images
-            level = level.folders[0]
-        loose += level.images
-        if level.folders:
-            domains[names.get(top.name, _composed(top.name))] += _merge_splits(level, given)
-    if loose:
-        caveat(f"{_LOOSE}: {some(loose)}")
-    return dict(sorted(domains.items()))
+            root = root.folders[0]  # a wrapper, such as an archive's own folder
+            warn(f"taking the folders in {root.path} as the domains")
+        if _depth(root) < 1:
+            found = "images" if _depth(root) < 0 else "class folders"
+            raise UserError(f"{location} has no {found}; arrange it as <domain>/<class>/<image>")
+        tops = self._through_splits(root)
+        if _depth(Folder("", "", folders=tops)) == 1:
+            if _are_splits(tops):
+                raise UserError(
+                    f"{location} has splits without class folders; list the labels in a --manifest"
+                )
+            return {ONE_DOMAIN: tops}
+        # A single folder within a domain, such as images/, is a wrapper unless a class elsewhere.
+        known = {name_key(c.name) for top in tops if len(top.folders) > 1 for c in top.folders}
+        domains: Domains = defaultdict(list)
+        names = _spellings(tops)
+        for top in tops:
+            level = top
+            while len(level.folders) == 1 and _depth(level) > 1 and not self._are_splits(level):
+                if name_key(level.folders[0].name) in known or level.folders[0].images:
+                    break
+                level = level.folders[0]
+            if level.folders:
+                domains[names[top.name]] += self._through_splits(level)
+        return dict(sorted(domains.items()))
+
+    def _are_splits(self, parent: Folder) -> bool:
+        """A split may lack classes, as an unlabelled test folder does, but not all of them."""
+        named = all(_is_split_name(f.name, not self.is_strict) for f in parent.folders)
+        return named and any(folder.folders for folder in parent.folders)
+
+    def _through_splits(self, parent: Folder) -> list[Folder]:
+        """Return the folders in ``parent``, looking through a level of train, val and test."""
+        holders = [folder.name for folder in parent.folders if folder.folders]
+        if self.is_strict and names_a_test(holders):
+            splits = [_undoubled(folder) for folder in parent.folders]
+            splits = [f for f in splits if f.folders or _is_split_name(f.name)]
+            if others := [folder.name for folder in splits if not _is_split_name(folder.name)]:
+                raise UserError(
+                    f"{some(others)} lies beside folders of splits in {parent.path or 'the data'}; "
+                    "move it into one of them or, if those are no splits, name the levels of "
+                    "folders, as in --layout domain/class"
+                )
+        elif self._are_splits(parent):
+            splits = parent.folders
+        else:
+            return parent.folders
+        names = {name_key(split.name) for split in splits}
+        if {"full", "crossval"} <= names:  # a copy of VLCS, where full repeats these two
+            repeats = ("full",) if self.keeps_splits else ("train", "crossval")
+            splits = [split for split in splits if name_key(split.name) not in repeats]
+        elif "full" in names and len(names) > 1:
+            raise UserError(
+                f"in {parent.path or 'the data'}, full may repeat the other splits; keep only it"
+            )
+        for split in splits:
+            classes = {name_key(f.name) for s in splits if s is not split for f in s.folders}
+            is_lone = len(split.folders) == 1 < len(classes) and _depth(split) == 1
+            if is_lone and name_key(split.folders[0].name) not in classes:
+                raise UserError(
+                    f"{split.folders[0].path} is no class of the other splits; list its labels in "
+                    "a --manifest, or move it away"
+                )
+        return [folder for split in _marked(splits) for folder in split.folders]
+
+
+def _marked(splits: list[Folder]) -> list[Folder]:
+    """Give these folders, and all below them, the split that each is named for."""
+    for split in splits:
+        for folder in split.walk():
+            folder.split = split_named(split.name)
+    return splits
+
+
+def _undoubled(folder: Folder) -> Folder:
+    """Look through the folder of the same name that unpacking an archive makes."""
+    inner = folder.folders[0] if len(folder.folders) == 1 else folder
+    return inner if inner.name == folder.name else folder
 
 
 def _depth(folder: Folder) -> int:
@@ -155,61 +286,16 @@ def _depth(folder: Folder) -> int:
     return counts.most_common(1)[0][0] if counts.total() else -1
 
 
-def _check_level(class_folders: list[Folder], classes: list[str]) -> None:
-    """Warn if the folders one level down look at least as much like the classes."""
-    below = [frozenset(name_key(f.name) for f in folder.folders) for folder in class_folders]
-    shared = frozenset.intersection(*below)
-    if len(shared) > 1 and not all(map(_is_split_name, shared)):
-        caveat(
-            f"the classes are taken to be {some(classes)}, but each holds {some(sorted(shared))}; "
-            "if those are the classes, move them up to <domain>/<class>"
-        )
-
-
-def _class_folders(domains: dict[str, list[Folder]]) -> list[Folder]:
+def _class_folders(domains: Domains) -> list[Folder]:
     return [folder for folders in domains.values() for folder in folders]
 
 
-def _is_split_name(name: str) -> bool:
-    return split_named(name_key(name).replace("full", "test")) is not None
+def _is_split_name(name: str, first_rules: bool = False) -> bool:
+    return split_named(name_key(name).replace("full", "test"), first_rules) is not None
 
 
-def _is_split(folders: list[Folder]) -> bool:
-    """A split may lack classes, as an unlabelled test folder does, but not all of them."""
-    named = all(_is_split_name(folder.name) for folder in folders)
-    return named and any(folder.folders for folder in folders)
-
-
-def _merge_splits(parent: Folder, given: bool) -> list[Folder]:
-    """Return the folders in ``parent``, looking through a level of train, val and test."""
-    if not _is_split(parent.folders):
-        return parent.folders
-    splits = parent.folders
-    names = {name_key(split.name) for split in splits}
-    if {"full", "crossval"} <= names:  # a copy of VLCS, where full repeats these two
-        repeats = ("full",) if given else ("train", "crossval")
-        splits = [split for split in splits if name_key(split.name) not in repeats]
-    elif "full" in names and len(names) > 1:
-        raise UserError(
-            f"in {parent.path or 'the data'}, full may repeat the other splits; keep only it"
-        )
-    for split in splits:
-        others = {name_key(f.name) for other in splits if other is not split for f in other.folders}
-        if (
-            len(split.folders) == 1 < len(others)
-            and name_key(split.folders[0].name) not in others
-            and _depth(split) == 1
-        ):
-            raise UserError(
-                f"{split.folders[0].path} is no class of the other splits; list its labels in a "
-                "--manifest, or move it away"
-            )
-    if not given:
-        pooled = f"pooling {some(split.path for split in splits)}; the run makes its own splits"
-        caveat(pooled, ", unless you pass --given_splits")
-    if loose := [image for split in splits for image in split.images]:
-        caveat(f"{_LOOSE}: {some(loose)}")
-    return [folder for split in splits for folder in split.folders]
+def _are_splits(folders: list[Folder]) -> bool:
+    return all(_is_split_name(folder.name) for folder in folders)
 
 
 def _composed(name: str) -> str:
@@ -237,14 +323,3 @@ def _spellings(folders: list[Folder]) -> dict[str, str]:
         key = name_key(_composed(name))
         spelling[name] = _composed(name) if key in distinct else variants[key].most_common(1)[0][0]
     return spelling
-
-
-def in_official_order(domains: dict[str, Value], info: DatasetInfo) -> dict[str, Value]:
-    """Give a benchmark's domains their official names and indices, whatever their spelling."""
-    by_key = {_DOMAIN_ALIASES.get(name_key(name), name_key(name)): name for name in domains}
-    official = {name: by_key.get(name_key(name)) for name in info.domains}
-    if not official or None in official.values():
-        return domains
-    if others := [name for name in domains if name not in official.values()]:
-        warn(f"ignoring folders that are not domains of the benchmark: {some(others)}")
-    return {name: domains[str(folder)] for name, folder in official.items()}

@@ -1,4 +1,4 @@
-"""Read manifests: CSV, TSV, Parquet and xlsx files, and lists of ``path label`` lines."""
+"""Read manifests: CSV, TSV, JSON, Parquet and xlsx files, and lists of ``path label`` lines."""
 
 import csv
 import io
@@ -9,47 +9,81 @@ from pathlib import Path
 
 import pandas as pd
 
-from dgproto_algo.data.sources.frames import chosen_columns, table_of
+from dgproto_algo.data.sources.columns import chosen_columns
+from dgproto_algo.data.sources.files import IMAGE_SUFFIXES
+from dgproto_algo.data.sources.frames import checked_rows, table_of
+from dgproto_algo.data.sources.lists import LIST_LINE, named_by_folders, read_list
+from dgproto_algo.data.sources.paths import located
 from dgproto_algo.data.table import SPLITS, ImageTable, split_named
-from dgproto_algo.errors import UserError
+from dgproto_algo.errors import UserError, some
 from dgproto_algo.spec.flags import SourceFlags
 from dgproto_algo.text import name_key, read_text
 
 _TITLE_ROWS = 50  # the most that may stand above the headings
-_LIST_LINE = re.compile(r"\s*(\S.*\.\w+)[ \t]+(\S+)\s*")
+_SEPARATORS = ",;\t|"
 
 
 def read_manifests(dataset: str, data_dir: str | None, flags: SourceFlags) -> ImageTable:
-    """Join the manifests. Several may be named after their splits, as ``clipart_test.txt`` is."""
-    files = [Path(file).expanduser() for file in flags.manifest]
-    base = Path(data_dir).expanduser() if data_dir else files[0].parent
-    if not data_dir and any(file.parent.resolve() != base.resolve() for file in files):
-        raise UserError("the manifests lie in several folders; --data_dir says where paths start")
-    frames = [read_manifest(file, flags) for file in files]
-    named = [_split_of(file) for file in files]
-    if len(files) > 1 and any(named) and flags.split_column != "none":
-        pairs = zip(frames, named, strict=True)
-        frames = [f if "split" in f else f.assign(split=name or "train") for f, name in pairs]
+    """Join the manifests. Paths start at ``data_dir``, or else at each file's own folder."""
+    files = [Path(file).expanduser().absolute() for file in flags.manifest]
+    common = Path(os.path.commonpath([file.parent for file in files]))
+    base, frames = Path(data_dir).expanduser() if data_dir else common, []
+    for file in files:
+        rows = read_manifest(file, flags).assign(origin=str(file.relative_to(common)))
+        frames.append(located(rows, base, [base, file.parent] if data_dir else [file.parent, base]))
+    if len(files) > 1 and flags.split_column != "none":
+        frames = _with_splits_of_names(frames, [file.relative_to(common) for file in files], flags)
     frame = pd.concat(frames, ignore_index=True)
-    if "from_list" in frame:
-        frame = _named_by_folders(frame, flags)
-    return table_of(frame, dataset, base, files[0])
+    if "from_list" in frame and len(frame):
+        frame = named_by_folders(frame, flags)
+    frame = checked_rows(frame, flags, files[0], base)
+    return table_of(frame, dataset, flags, base=base, root=files[0])
 
 
-def _split_of(file: Path) -> str | None:
-    splits = map(split_named, name_key(file.stem).split())
-    found = {SPLITS[split] for split in splits if split is not None}
-    return found.pop() if len(found) == 1 else None
+def _with_splits_of_names(
+    frames: list[pd.DataFrame], files: list[Path], flags: SourceFlags
+) -> list[pd.DataFrame]:
+    """Beside files named for validation or testing alone, any other is for training."""
+    named = [_split_of(file.stem, flags) or _split_of(file.parent.name, flags) for file in files]
+    if not any(named):
+        return frames
+    pairs = list(zip(frames, named, strict=True))
+    unnamed = [
+        name
+        for rows, split in pairs
+        if not split and "split" not in rows
+        for name in rows.origin[:1]
+    ]
+    if unnamed and "train" in named and not flags.first_rules:
+        raise UserError(
+            f"which split is {some(unnamed)}? Put train, val or test in its name or in a column "
+            "`split`; or pass --split_column none, and the run makes its own splits"
+        )
+    return [rows if "split" in rows else rows.assign(split=s or "train") for rows, s in pairs]
+
+
+def _split_of(name: str, flags: SourceFlags) -> str | None:
+    if not flags.first_rules:
+        name = re.sub(r"(?<=[a-z])(?=[A-Z])|\.", " ", name).replace("Out", "out")
+    key = re.sub(r"(h[oe]ld) +out", r"\1out", name_key(name))
+    splits = {split_named(word, flags.first_rules) for word in key.split()}
+    found = [SPLITS[split] for split in splits if split is not None]
+    return found[0] if len(found) == 1 else None
 
 
 def read_manifest(file: Path, flags: SourceFlags) -> pd.DataFrame:
+    suffix = file.suffix.lower()
     try:
-        if file.suffix.lower() in (".parquet", ".pq"):
-            frame = pd.read_parquet(file)
-            return chosen_columns(frame.set_axis(range(1, len(frame) + 1)), flags, file.name)
-        if file.suffix.lower() in (".xlsx", ".xlsm", ".xls", ".ods"):
+        if suffix in (".xlsx", ".xlsm", ".xls", ".ods"):
             return _from_workbook(file, flags)
-        return _from_text(read_text(file), file.name, flags)
+        if suffix in (".parquet", ".pq"):
+            frame = pd.read_parquet(file)
+        elif suffix in (".json", ".jsonl", ".ndjson"):
+            text = io.StringIO(read_text(file))
+            frame = pd.read_json(text, lines=suffix != ".json", dtype=False)
+        else:
+            return _from_text(read_text(file), file.name, flags)
+        return chosen_columns(frame.set_axis(range(1, len(frame) + 1)), flags, file.name)
     except UserError:
         raise
     except UnicodeError:
@@ -58,6 +92,10 @@ def read_manifest(file: Path, flags: SourceFlags) -> pd.DataFrame:
         raise UserError(f'reading {file.name} needs dgproto\'s "tables" extra: {error}') from error
     except Exception as error:  # whatever an arbitrary file provokes in pandas's readers
         cause = getattr(error, "strerror", None) or str(error).strip()
+        if "json" in suffix and not isinstance(error, OSError):
+            cause += (
+                "; JSON must hold an object for each image: in a list or, as .jsonl, one a line"
+            )
         raise UserError(f"cannot read {file}: {cause}") from error
 
 
@@ -72,19 +110,30 @@ def _headings_at(rows: Iterable[Sequence[object]], flags: SourceFlags) -> int | 
 
 
 def _below_headings(cells: pd.DataFrame, above: int, flags: SourceFlags, name: str) -> pd.DataFrame:
-    """``cells`` starts with the headings, which have ``above`` rows over them."""
-    rows = cells.iloc[1:].set_axis(cells.iloc[0].fillna(""), axis=1)
-    return chosen_columns(rows.set_axis(range(above + 2, above + 1 + len(cells))), flags, name)
+    """``cells`` starts with the headings, which have ``above`` rows over them, or else is data."""
+    first = cells.iloc[0].fillna("")
+    if len(first) == 2 and Path(first.iloc[0]).suffix.lower() in IMAGE_SUFFIXES:
+        rows, above = cells.set_axis(["path", "label"], axis=1), above - 1
+    else:
+        rows = cells.iloc[1:].set_axis(first, axis=1)
+    return chosen_columns(rows.set_axis(range(above + 2, above + 2 + len(rows))), flags, name)
 
 
 def _from_workbook(file: Path, flags: SourceFlags) -> pd.DataFrame:
-    sheets = pd.read_excel(file, sheet_name=None, header=None, dtype=str, keep_default_na=False)
+    shows_merges = file.suffix.lower() in (".xlsx", ".xlsm") and not flags.first_rules
+    with pd.ExcelFile(file, engine_kwargs={"read_only": False} if shows_merges else {}) as book:
+        sheets = pd.read_excel(book, sheet_name=None, header=None, dtype=str, keep_default_na=False)
+        for sheet in book.book.worksheets if shows_merges else ():
+            cells = sheets[sheet.title]
+            for left, top, _, bottom in (merged.bounds for merged in sheet.merged_cells.ranges):
+                if top <= len(cells) and left <= len(cells.columns):  # its top cell has the value
+                    cells.iloc[top:bottom, left - 1] = cells.iloc[top - 1, left - 1]
     starts = {name: _headings_at(s.head(_TITLE_ROWS).values, flags) for name, s in sheets.items()}
     found = {name: at for name, at in starts.items() if at is not None}
     if len(found) > 1:
         raise UserError(f"{file} has labels on the sheets {', '.join(map(str, found))}; keep one")
-    sheet, at = found.popitem() if found else (next(iter(sheets)), 0)
-    return _below_headings(sheets[sheet].iloc[at:], at, flags, file.name)
+    name, at = found.popitem() if found else (next(iter(sheets)), 0)
+    return _below_headings(sheets[name].iloc[at:], at, flags, file.name)
 
 
 def _from_text(text: str, name: str, flags: SourceFlags) -> pd.DataFrame:
@@ -96,12 +145,12 @@ def _from_text(text: str, name: str, flags: SourceFlags) -> pd.DataFrame:
             (next(csv.reader([line], delimiter=sep, skipinitialspace=True), []) for line in first),
             flags,
         )
-        for sep in ",;\t|"
+        for sep in _SEPARATORS
     }
     found = [(at, sep) for sep, at in starts.items() if at is not None]
-    if not found and any(map(_LIST_LINE.fullmatch, first)):
-        return _from_list(text, name)
-    at, sep = min(found) if found else (0, max(",;\t", key=first[0].count))
+    if not found and any(map(LIST_LINE.fullmatch, first)):
+        return read_list(text, name)
+    at, sep = min(found) if found else (0, max(_SEPARATORS, key=first[0].count))
     cells = pd.read_csv(
         io.StringIO(text),
         sep=sep,
@@ -112,33 +161,19 @@ def _from_text(text: str, name: str, flags: SourceFlags) -> pd.DataFrame:
         skip_blank_lines=False,
         skipinitialspace=True,
     )
+    if at + len(cells) < text.rstrip("\n").count("\n") + 1 and not flags.first_rules:
+        _refuse_swallowed_rows(cells, sep, at, name)
     return _below_headings(cells, at, flags, name)
 
 
-def _from_list(text: str, name: str) -> pd.DataFrame:
-    rows = []
-    for number, line in enumerate(text.split("\n"), start=1):
-        if found := _LIST_LINE.fullmatch(line):
-            rows.append((found[1].replace("\\", "/"), found[2], number))
-        elif line.strip() and line.lower().split() != ["path", "label"]:
-            raise UserError(
-                f"{name} has no row of headings with path and label, and as a list, its line "
-                f"{number} is not `path label`: {line.strip()[:80]}"
-            )
-    return pd.DataFrame(rows, columns=["path", "label", "row"]).assign(origin=name, from_list=True)
-
-
-def _named_by_folders(frame: pd.DataFrame, flags: SourceFlags) -> pd.DataFrame:
-    """Lists have only numbers. Take domains and class names from paths, where they are there."""
-    folders = [os.path.normpath(path).split(os.sep)[:-1] or [""] for path in frame.path.tolist()]  # noqa: PTH206
-    shared = len(os.path.commonprefix(folders))  # noqa: RUF071 (of lists, so folder by folder)
-    if all(len(parts) > shared + 1 for parts in folders) and flags.domain_column != "none":
-        tops = pd.Series([parts[shared] for parts in folders])
-        has_classes = frame.label.groupby(tops).nunique().min() > 1
-        if has_classes and all(split_named(top) is None for top in tops.unique()):
-            frame["domain"] = tops
-    names = pd.Series([parts[-1] for parts in folders])
-    pairs = set(zip(frame.label.tolist(), names.tolist(), strict=True))
-    if len(pairs) == frame.label.nunique() == names.nunique() and frame.label.str.isdecimal().all():
-        frame["label"] = names
-    return frame
+def _refuse_swallowed_rows(cells: pd.DataFrame, sep: str, above: int, name: str) -> None:
+    """A cell may have several lines. If one of them is shaped like a row, a quote has strayed."""
+    for place, (_, column) in enumerate(cells.items()):
+        for row, cell in column[column.str.contains("\n", na=False)].items():
+            *whole, last = lines = cell.split("\n")[1:]
+            has_row = any(line.count(sep) >= len(cells.columns) - 1 for line in whole)
+            if has_row or last.count(sep) >= max(place, 1) or place == 0:
+                raise UserError(
+                    f'a stray " in {name}, row {above + row + 1}, swallows the next {len(lines)} '
+                    "rows; remove it, or double it within a quoted cell"
+                )

@@ -15,8 +15,10 @@ from PIL import Image
 from dgproto_algo.data.dataset import Indices, Pixels
 from dgproto_algo.data.decode import Decoded, Decoding, decode_content, decode_files, decode_image
 from dgproto_algo.data.pixels import Survey
-from dgproto_algo.data.sources.frames import chosen_columns, table_of
-from dgproto_algo.data.table import ImageTable, split_named
+from dgproto_algo.data.sources.columns import UNLABELLED, chosen_columns
+from dgproto_algo.data.sources.frames import checked_rows, table_of
+from dgproto_algo.data.sources.paths import located
+from dgproto_algo.data.table import ImageTable, names_a_test, split_named
 from dgproto_algo.errors import UserError
 from dgproto_algo.hparams.spec import plain
 from dgproto_algo.spec.flags import SourceFlags
@@ -39,7 +41,9 @@ def table_of_paths(
     frame: pd.DataFrame, dataset: str, data_dir: str | None, flags: SourceFlags
 ) -> ImageTable:
     columns = chosen_columns(frame.reset_index(drop=True), flags, "the DataFrame")
-    return table_of(columns, dataset, Path(data_dir or ".").expanduser(), Path("the DataFrame"))
+    base, root = Path(data_dir or ".").expanduser(), Path("the DataFrame")
+    rows = checked_rows(located(columns, base, [base]), flags, root, base)
+    return table_of(rows, dataset, flags, base=base, root=root)
 
 
 def has_paths(source: Any, flags: SourceFlags) -> bool:
@@ -68,7 +72,7 @@ def read_objects(
     decoded: list[Decoded] = []
     frames, classes = [], []
     other_columns = dataclasses.replace(flags, path_column=None)
-    key = "split" if all(split_named(str(name)) is not None for name in parts) else "domain"
+    key = _meaning_of_keys(list(map(str, parts)), flags)
 
     def read(name: object, images: Iterable[Any]) -> None:
         for index, image in enumerate(images):
@@ -94,12 +98,28 @@ def read_objects(
         classes += [str(each) for each in names if str(each) not in classes]
     frame = pd.concat(frames, ignore_index=True)
     domains = list(map(str, parts)) if key == "domain" and None not in parts else ()
-    table = table_of(frame, dataset, Path(), Path("the dataset"), classes, domains, files=False)
+    root = Path("the dataset")
+    rows = checked_rows(frame, flags, root, base=None)
+    table = table_of(rows, dataset, flags, base=Path(), root=root, classes=classes, domains=domains)
+    left_out = {
+        f"{rows.origin[int(p)]}[{rows.row[int(p)]}]": why for p, why in table.left_out.items()
+    }
+    table = dataclasses.replace(table, left_out=left_out)
     survey = Survey()
     for path in table.paths:
         survey.add(path, decoded[int(path)])
     readable = [path for path in table.paths if path not in survey.unreadable]
     return table, _Reordered(pixels, np.array(readable, dtype=np.int64)), survey
+
+
+def _meaning_of_keys(keys: list[str], flags: SourceFlags) -> str:
+    others = [key for key in keys if split_named(key, flags.first_rules) is None]
+    if others and names_a_test(keys) and not (flags.split_column == "none" or flags.first_rules):
+        raise UserError(
+            f"the dataset's keys name splits, but {', '.join(others)} is none; put it into one of "
+            'them or, if the keys are domains, pass split_column="none"'
+        )
+    return "domain" if others else "split"
 
 
 def _from_columns(
@@ -116,8 +136,9 @@ def _from_columns(
     part = part.with_format(None)
     frame = part.remove_columns(column).to_pandas()
     names = {name: f.names for name, f in part.features.items() if hasattr(f, "names")}
-    for name in names:  # a ClassLabel's -1 becomes empty
-        frame[name] = frame[name].map(dict(enumerate(names[name])))
+    for name in names:  # a ClassLabel's -1 becomes empty, but for the label itself
+        missing = {-1: UNLABELLED} if name == (flags.label_column or "label") else {}
+        frame[name] = frame[name].map(dict(enumerate(names[name])) | missing)
     images = (row[column] for row in part.select_columns([column]))
     return frame, images, names.get(flags.label_column or "label", ())
 
@@ -130,7 +151,9 @@ def _images_of(dataset: Any, labels: list[Any]) -> Iterator[Any]:
         if not isinstance(item, tuple | list) or not isinstance(plain(item[1]), int | float | str):
             raise UserError(f"item {index} of a dataset is not an image with one label")
         label = plain(item[1])
-        labels.append(classes[label] if classes and isinstance(label, int) else label)
+        labels.append(
+            classes[label] if classes and isinstance(label, int) and label >= 0 else label
+        )
         yield item[0]
 
 

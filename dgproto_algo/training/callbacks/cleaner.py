@@ -43,7 +43,8 @@ def flag_training_labels(run: Run, features: torch.Tensor) -> Flags:
     groups = None if data.groups is None else torch.from_numpy(data.groups[images])
     domains = torch.cat([torch.full((len(splits.parts[part]),), part[0]) for part in parts])
     labels = torch.from_numpy(splits.labels[images])
-    return detect(features, labels, domains, len(data.classes), groups)
+    copies = None if data.originals is None else torch.from_numpy(data.originals[images])
+    return detect(features, labels, domains, len(data.classes), groups, copies)
 
 
 def against_truth(run: Run, flags: Flags) -> Record:

@@ -1,0 +1,117 @@
+"""Pick the columns that we use from a user's table, whatever their headings and form."""
+
+import re
+from typing import Any
+
+import pandas as pd
+
+from dgproto_algo.data.table import SPLITS, TRAIN, names_a_test, split_named
+from dgproto_algo.errors import UserError, nearest, some, warn
+from dgproto_algo.spec.flags import COLUMNS, SourceFlags
+from dgproto_algo.text import name_key
+
+UNLABELLED = "-1"
+_TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+_ROWS_SEEN = 10_000  # of a spare column, to tell that it has too many values to be of use
+
+
+def chosen_columns(frame: pd.DataFrame, flags: SourceFlags, origin: str) -> pd.DataFrame:
+    """Return the columns that we use, as text under their usual names, with ``origin`` and ``row``.
+
+    The frame's index holds the numbers by which the user knows its rows.
+    """
+    headings, chosen = [str(heading).strip() for heading in frame.columns], {}
+    asked = {name: flags.column(name) for name in COLUMNS}
+    taken = {name_key(heading) for heading in asked.values() if heading}
+    spare = [h for h in headings if h and name_key(h) not in {*taken, *map(name_key, COLUMNS)}]
+    for name, heading in asked.items():
+        if heading == "none" or (not heading and name_key(name) in taken):
+            continue
+        places = [at for at, h in enumerate(headings) if name_key(h) == name_key(heading or name)]
+        if len(places) > 1:
+            raise UserError(f"{origin} has {len(places)} columns named {heading or name}")
+        if places:
+            chosen[name] = _as_text(frame.iloc[:, places[0]], flags, f"{origin}'s {name} column")
+        elif not heading and (match := nearest(name, spare, cutoff=0.8)):
+            warn(f"{origin}: ignoring the column {match}; --{name}_column takes it as the {name}")
+    few = {
+        heading: _as_text(column, flags, heading)
+        for heading, (_, column) in zip(headings, frame.items(), strict=True)
+        if heading in spare and _has_few_values(column)
+    }
+    if "split" in chosen:
+        marked = _marked_split(asked["split"] or "split", chosen["split"])
+        chosen["split"] = chosen["split"] if marked is None else marked
+    elif not (asked["split"] or flags.first_rules):
+        chosen |= _unnamed_split(few, origin)
+    if "label" not in chosen and not asked["label"]:
+        chosen |= _one_hot_label(few)
+    for name, heading in asked.items():
+        if name not in chosen and (name in ("path", "label") or heading not in (None, "none")):
+            raise UserError(
+                f"{origin} has no column {heading or name}, only "
+                f"{some(filter(None, headings), 12)}; choose one with --{name}_column"
+            )
+    table = pd.DataFrame({name: column.array for name, column in chosen.items()})
+    return table.assign(origin=origin, row=frame.index)[(table != "").any(axis=1)]
+
+
+def _has_few_values(column: pd.Series) -> bool:
+    seen = column.head(_ROWS_SEEN)
+    is_plain = seen.dtype != object or seen.map(pd.api.types.is_scalar).all()
+    return is_plain and seen.nunique() <= 8
+
+
+def _as_text(column: pd.Series, flags: SourceFlags, what: str) -> pd.Series:
+    first = next(iter(column.head(_ROWS_SEEN).dropna()), None)
+    if isinstance(first, bytes) or (isinstance(first, dict) and "bytes" in first):
+        raise UserError(f"{what} holds images and not paths; in Python, pass the table to dg.train")
+    if column.dtype.kind == "f":  # as whole numbers become beside an empty cell
+        column = column.convert_dtypes()
+    text = column.astype("string").fillna("").str.strip().str.strip("\0\x1a")
+    if flags.first_rules or not text.str.endswith((".0", ".00")).any():
+        return text
+    return text.str.replace(r"^(-?\d+)\.0+$", r"\1", regex=True)  # as pandas writes those
+
+
+def _as_truth(column: pd.Series) -> Any:
+    """Return a column of yes and no as booleans, empty where it is; None for any other."""
+    values = {value: _TRUTH.get(value.lower()) for value in column.unique() if value}
+    return None if not values or None in values.values() else column.map(values).astype("boolean")
+
+
+def _marked_split(heading: str, column: pd.Series) -> pd.Series | None:
+    """Read a column such as ``is_valid``, whose heading names the split that it marks."""
+    named = {split_named(word) for word in re.findall(r"\w+", name_key(heading))} - {None}
+    if len(named) != 1 or (marks := _as_truth(column)) is None:
+        return None
+    (split,) = named
+    other = "test" if split == TRAIN else "train"
+    return marks.map({True: SPLITS[split or 0], False: other}).astype("string").fillna("")
+
+
+def _unnamed_split(columns: dict[str, pd.Series], origin: str) -> dict[str, pd.Series]:
+    """Take the splits out of the spare columns, if any of those holds them."""
+    found = {}
+    for heading, column in list(columns.items()):
+        marked = _marked_split(heading, column)
+        if marked is not None or names_a_test(column.unique()):
+            found[heading] = column if marked is None else marked
+            del columns[heading]
+    if len(found) > 1:
+        raise UserError(
+            f"{origin} has splits in {some(found)}; choose one with --split_column, or `none`"
+        )
+    return {"split": found.popitem()[1]} if found else {}
+
+
+def _one_hot_label(columns: dict[str, pd.Series]) -> dict[str, pd.Series]:
+    """Read a column for each class. Several marks in a row become a list, which is refused."""
+    marks = {heading: _as_truth(column) for heading, column in columns.items()}
+    table = pd.DataFrame({heading: mark for heading, mark in marks.items() if mark is not None})
+    counts = table.fillna(False).sum(axis=1)
+    if len(table.columns) < 2 or (counts == 1).sum() <= len(table) / 2:
+        return {}
+    label = table.fillna(False).astype(bool).idxmax(axis=1).astype("string")
+    label = label.mask(counts == 0, UNLABELLED).mask(counts > 1, '["several", "marks"]')
+    return {"label": label.mask(table.isna().all(axis=1), "")}

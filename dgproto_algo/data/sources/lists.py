@@ -1,0 +1,82 @@
+"""Lists of ``path label`` lines, as benchmarks come with. Their paths name domains and classes."""
+
+import os
+import re
+
+import pandas as pd
+
+from dgproto_algo.data.sources.columns import UNLABELLED
+from dgproto_algo.data.table import split_named
+from dgproto_algo.errors import UserError
+from dgproto_algo.spec.flags import SourceFlags
+
+LIST_LINE = re.compile(r"\s*(\S.*\.\w+)[ \t]+(\S+)\s*")
+_SHARD = re.compile(r"(?i)[\da-f]{1,3}|\d+|.*(part|shard|chunk|batch)[ _-]?\d+")
+
+
+def read_list(text: str, name: str) -> pd.DataFrame:
+    rows = []
+    for number, line in enumerate(text.split("\n"), start=1):
+        if found := LIST_LINE.fullmatch(line):
+            rows.append((found[1], found[2], number))
+        elif line.strip() and line.lower().split() != ["path", "label"]:
+            raise UserError(
+                f"{name} has no row of headings with path and label, and as a list, its line "
+                f"{number} is not `path label`: {line.strip()[:80]}"
+            )
+    return pd.DataFrame(rows, columns=["path", "label", "row"]).assign(origin=name, from_list=True)
+
+
+def named_by_folders(frame: pd.DataFrame, flags: SourceFlags) -> pd.DataFrame:
+    """Lists have only numbers. Take domains and class names from paths, where they are there."""
+    folders = [path.split("/")[:-1] or [""] for path in frame.path.tolist()]
+    frame = frame.assign(folder=[parts[-1] for parts in folders])
+    labelled = frame[frame.label != UNLABELLED]
+    folders_are_classes = _correspond(labelled, "label", "folder")
+    if not (folders_are_classes or flags.first_rules):
+        _refuse_other_numbers(labelled)
+    if flags.domain_column != "none":
+        if not flags.first_rules:
+            folders = _without_splits(folders, keep_last=folders_are_classes)
+        shared = len(os.path.commonprefix(folders))  # noqa: RUF071 (of lists, so folder by folder)
+        frame["top"] = [parts[shared] if len(parts) > shared else "" for parts in folders]
+        tops = frame.top.unique()
+        are_domains = all(len(parts) > shared + 1 for parts in folders)
+        if not flags.first_rules:
+            are_domains &= folders_are_classes or not all(map(_SHARD.fullmatch, tops))
+            are_domains |= len(tops) > 1 and all(tops) and _each_has_one(frame, "origin", "top")
+        has_classes = frame.groupby("top").label.nunique().min() > 1
+        if are_domains and has_classes and all(split_named(top) is None for top in tops):
+            frame["domain"] = frame.top
+    if folders_are_classes and labelled.label.str.isdecimal().all():
+        frame["label"] = frame.folder.where(frame.label != UNLABELLED, UNLABELLED)
+    return frame
+
+
+def _without_splits(folders: list[list[str]], keep_last: bool) -> list[list[str]]:
+    splits = {
+        name for name in {n for parts in folders for n in parts} if split_named(name) is not None
+    }
+    if not splits:
+        return folders
+    return [
+        [n for at, n in enumerate(parts, 1) if n not in splits or (keep_last and at == len(parts))]
+        for parts in folders
+    ]
+
+
+def _each_has_one(frame: pd.DataFrame, key: str, column: str) -> bool:
+    return bool((frame.groupby(key)[column].nunique() == 1).all())
+
+
+def _correspond(frame: pd.DataFrame, first: str, second: str) -> bool:
+    return _each_has_one(frame, first, second) and _each_has_one(frame, second, first)
+
+
+def _refuse_other_numbers(frame: pd.DataFrame) -> None:
+    """Refuse lists of which each numbers the class folders, but not all alike."""
+    if all(_correspond(rows, "label", "folder") for _, rows in frame.groupby("origin")):
+        for folder, rows in frame.drop_duplicates(["folder", "label"]).groupby("folder"):
+            if len(rows) > 1:
+                said = " and ".join(f"{row.label} in {row.origin}" for row in rows[:2].itertuples())
+                raise UserError(f"the lists number the classes differently: {folder} is {said}")

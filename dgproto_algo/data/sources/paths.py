@@ -1,0 +1,83 @@
+"""From the paths in a user's table to files below a base folder."""
+
+import os
+import posixpath
+from collections import defaultdict
+from pathlib import Path
+
+import pandas as pd
+
+from dgproto_algo.data.sources.files import Scan
+from dgproto_algo.data.sources.rows import refuse_rows
+from dgproto_algo.data.table import names_a_test, split_named
+from dgproto_algo.errors import UserError, some
+
+
+def relative_path(path: str, base: Path) -> str:
+    path = posixpath.normpath(path.replace("\\", "/"))
+    if path.startswith(("/", "~")):
+        path = os.path.expanduser(path).removeprefix(f"{base.absolute()}/")  # noqa: PTH111
+    return path
+
+
+def exist(paths: list[str], base: Path) -> list[bool]:
+    folder = f"{base}{os.sep}"
+    return [os.path.isfile(os.path.join(folder, path)) for path in paths]  # noqa: PTH113, PTH118
+
+
+def located(rows: pd.DataFrame, base: Path, starts: list[Path]) -> pd.DataFrame:
+    """Return one table's rows with paths from ``base``. They may begin at any of ``starts``.
+
+    The files are searched for only if none is where the table says. So a file that is really
+    missing is never replaced by a namesake.
+    """
+    refuse_rows(rows, rows.path == "", "the path is empty")
+    paths = [relative_path(path, base) for path in rows.path.tolist()]
+    for start in starts:
+        if any(exist(paths[:: len(paths) // 100 + 1], start)):
+            if start != base:
+                paths = [relative_path(str(start.absolute() / path), base) for path in paths]
+            return rows.assign(path=paths)
+    if not base.is_dir() or any(exist(paths, base)):
+        return rows.assign(path=paths)
+    by_name = defaultdict(list)
+    for file in Scan(base).folder().all_images():
+        for spelling in {file, posixpath.splitext(file)[0]}:
+            by_name[posixpath.basename(spelling)].append((spelling, file))
+    fits = [_fitting(path, by_name[posixpath.basename(path)]) for path in paths]
+    rows = rows.assign(
+        given=paths, path=[(fit or [p])[0] for fit, p in zip(fits, paths, strict=True)]
+    )
+    unclear = pd.Series([len(fit) > 1 for fit in fits], rows.index)
+    unclear |= rows.groupby("path").given.transform("nunique") > 1
+    problem = f"a path does not fit just one file below {base} (see --data_dir)"
+    refuse_rows(rows, unclear, problem, "given")
+    return rows.drop(columns="given")
+
+
+def _fitting(path: str, namesakes: list[tuple[str, str]]) -> list[str]:
+    """Return the files whose paths end with this one; or else the longest that it ends with."""
+    below = [file for spelling, file in namesakes if f"/{spelling}".endswith(f"/{path}")]
+    above = [file for spelling, file in namesakes if path.endswith(f"/{spelling}")]
+    return below or sorted(above, key=len)[-1:]
+
+
+def splits_in_paths(rows: pd.DataFrame) -> pd.Series | None:
+    """Return the folder of each row that names its split, if the paths have such a level."""
+    folders = pd.Series([path.rpartition("/")[0] for path in rows.path.tolist()], rows.index)
+    labels, named = {*map(str.lower, rows.label.unique())}, {}
+    parts = {folder: folder.split("/") for folder in folders.unique()}
+    shared = len(os.path.commonprefix(list(parts.values())))  # noqa: RUF071 (folder by folder)
+    for folder, names in parts.items():
+        splits = [
+            n for n in names[shared:] if split_named(n) is not None and n.lower() not in labels
+        ]
+        named[folder] = splits[-1] if splits else ""
+    if not names_a_test(named.values()):
+        return None
+    if outside := [folder or "." for folder, split in named.items() if not split]:
+        raise UserError(
+            f"some images lie in folders of splits, but not those in {some(outside, 3)}; give "
+            "each a split in a column, or pool them with --split_column none"
+        )
+    return folders.map(named)
