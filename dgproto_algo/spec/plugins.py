@@ -140,7 +140,10 @@ class _Folder:
     ) -> ModuleType:
         """The ``__import__`` of these files: it finds those beside them, but hides no library."""
         top = name.partition(".")[0]
-        if level or not self._holds(top) or self._is_shared(top):
+        is_domainbed = top == "domainbed"  # all share one, which the hook extends by that name
+        if is_domainbed and (self.path / top).is_dir() and str(self.path) not in sys.path:
+            sys.path.append(str(self.path))
+        if level or is_domainbed or not self._holds(top) or self._is_shared(top):
             return builtins.__import__(name, globals, locals, fromlist, level)
         module = builtins.__import__(f"{self.package}.{name}", globals, locals, fromlist)
         return module if fromlist else sys.modules[f"{self.package}.{top}"]

@@ -73,7 +73,8 @@ def _from_model_pkl(file: Path) -> TrainedModel:
 
 def _rebuilt(header: Record, weights: Mapping[str, torch.Tensor], selection: str) -> TrainedModel:
     name, classes, given = header["args"]["algorithm"], header["classes"], header["input"]
-    with plugins.needing(header["args"].get("plugin") or header["plugins"]):
+    modules = [module for module in header["plugins"] if module != "domainbed.algorithms"]
+    with plugins.needing(header["args"].get("plugin") or modules):
         if not registry.has_algorithm(name):
             raise UserError(
                 f"the algorithm {name} is not registered; DomainBed's own cannot be loaded"

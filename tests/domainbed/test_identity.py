@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from dgproto_algo import UserError, load_model
 from dgproto_algo.cli.main import main
 from dgproto_algo.domainbed import borrowed
 from dgproto_algo.results import collect
@@ -96,6 +97,15 @@ def test_its_loop_runs_a_plugin_in_its_root_and_records_that_ones_revision(check
 
 
 @pytest.mark.slow
+def test_our_runner_runs_a_plugin_in_its_root(checkout, tmp_path):
+    file = plugin(copy_of(checkout, tmp_path / "DomainBed"), IN_THE_ROOT, "rooted.py")
+    words = train_flags(tmp_path / "run", SMALL, algorithm="Rooted", plugin=file, steps=2)
+    python("-m", "dgproto_algo", "train", *words, cwd=tmp_path)
+    summary = json.loads((tmp_path / "run" / "summary.json").read_text())
+    assert summary["revisions"] == {"algorithm": [2]}
+
+
+@pytest.mark.slow
 def test_a_borrowed_class_has_one_digest_in_any_process_and_place(checkout, tmp_path):
     root = copy_of(checkout, tmp_path / "DomainBed")
     python("-m", "dgproto_algo", "train", *train_flags(tmp_path / "a", SMALL, **IRM), cwd=root)
@@ -117,6 +127,12 @@ def test_an_edit_of_a_borrowed_class_is_refused_and_gets_its_own_row(checkout, t
         assert "the code of its algorithm" in capsys.readouterr().err
         train(runs / "1", SMALL, trial_seed=1, **IRM)
     assert trials_by_row(runs) == [1, 1]
+
+
+def test_a_borrowed_model_is_not_said_to_need_a_plugin(domainbed, tmp_path):
+    train(tmp_path, SMALL, **IRM)
+    with pytest.raises(UserError, match="DomainBed's own cannot be loaded"):
+        load_model(tmp_path)
 
 
 def test_borrowed_jobs_keep_their_names(domainbed, tmp_path):
