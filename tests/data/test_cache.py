@@ -22,6 +22,16 @@ def builds(monkeypatch):
     return calls
 
 
+@pytest.fixture(autouse=True)
+def no_search_for_copies(monkeypatch):
+    """That has cache entries of its own."""
+
+    def each_alone(data, *rest):
+        return np.arange(len(data.labels)).repeat(2).reshape(-1, 2)
+
+    monkeypatch.setattr("dgproto_algo.data.load._copies", each_alone)
+
+
 def load(folders, side=16, cached=True):
     home = folders.parent / "cache" if cached else None
     return load_dataset("Folders", str(folders), image_size=side, cache=home)

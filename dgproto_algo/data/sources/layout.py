@@ -162,16 +162,18 @@ def _refuse_other_readings(domains: Domains) -> None:
         if all(map(_is_split_name, classes)):
             other, reason = ["class", "split"], "those name splits"
         elif sum(count > 1 for count in homes.values()) < len(homes) / 4:
-            other, reason = ["class"], f"{some(domains)} hardly share any of them"
+            other, reason = ["class"], "the domains hardly share any"
         elif all(map(_OCCASION.fullmatch, homes)):
-            other, reason = ["class"], f"they may be parts of the classes {some(domains)}"
+            other, reason = ["class"], "they may be parts of classes"
         else:
             return
     else:
         return
+    where = f" in the domains {some(domains)}" if levels else ""
     raise UserError(
-        f"the classes seem to be {some(classes)}, but {reason}. Name the levels of folders below "
-        f"--data_dir, as in --layout {'/'.join(other)} or --layout {'/'.join([*levels, 'class'])}"
+        f"the classes{where} seem to be {some(classes)}, but {reason}. Name the levels of folders "
+        f"below --data_dir, as in --layout {'/'.join(other)} or "
+        f"--layout {'/'.join([*levels, 'class'])}"
     )
 
 
