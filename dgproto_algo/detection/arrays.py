@@ -9,8 +9,10 @@ from torch import Tensor
 
 from dgproto_algo.detection.flags import detect
 from dgproto_algo.errors import UserError
+from dgproto_algo.isolation import isolated
 
 
+@isolated()
 def find_wrong_labels(
     features: Any, labels: Any, domains: Any = None, groups: Any = None
 ) -> pd.DataFrame:

@@ -22,7 +22,10 @@ from dgproto_algo.detection.neighbours import (
     nearest,
 )
 from dgproto_algo.detection.noise_model import NoiseModel, anchor_counts, transition_matrix
+from dgproto_algo.errors import UserError
+from dgproto_algo.machine import bytes_text, memory_bytes
 
+MANY_CLASSES = 1000
 MIN_KAPPA = 0.15
 UNMIXING_PENALTY = 0.02
 FIRST_SCALE = 4
@@ -60,6 +63,7 @@ def infer(
     copies: Tensor | None = None,
 ) -> Posterior:
     """Images with one number in ``copies`` and one label count once, and share their result."""
+    _check_size(len(labels), num_classes)
     if copies is None:
         return _infer(features, labels, num_classes, groups)
     kept, place = first_of_group(copies * num_classes + labels).unique(return_inverse=True)
@@ -79,6 +83,18 @@ def infer(
         graph,
         found.groups[place],
     )
+
+
+def _check_size(images: int, classes: int) -> None:
+    """At least four arrays ``[N, C]`` and four ``[C, C]`` of float32 are held at once."""
+    counts = f"{classes:,} distinct labels among {images:,} images"
+    if classes > max(MANY_CLASSES, images / 2):
+        raise UserError(f"{counts} cannot be checked against each other; are they identifiers?")
+    if (needed := 16 * classes * (images + classes)) > memory_bytes():
+        raise UserError(
+            f"checking {counts} takes over {bytes_text(needed)}, and this machine has "
+            f"{bytes_text(memory_bytes())}; check some of the classes at a time"
+        )
 
 
 def _infer(features: Tensor, labels: Tensor, num_classes: int, groups: Tensor | None) -> Posterior:

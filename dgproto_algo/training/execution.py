@@ -2,11 +2,8 @@
 
 import contextlib
 import json
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
-
-import torch
 
 from dgproto_algo import __version__
 from dgproto_algo.algorithms.base import Trainable
@@ -16,6 +13,7 @@ from dgproto_algo.data.feed import Feed
 from dgproto_algo.data.inspection import left_out, reading_report
 from dgproto_algo.data.splits import changed_labels
 from dgproto_algo.errors import UserError, explaining_memory, warn
+from dgproto_algo.isolation import isolated
 from dgproto_algo.machine import keep_freed_memory
 from dgproto_algo.spec.code import ignoring_state
 from dgproto_algo.spec.run import RunSpec
@@ -29,16 +27,14 @@ from dgproto_algo.training.features import use_cached_features
 from dgproto_algo.training.finish import finish
 from dgproto_algo.training.log import tensorboard_writer_class
 from dgproto_algo.training.loop import Trainer
-from dgproto_algo.training.precision import advise_on_precision, using_precision, with_precision
+from dgproto_algo.training.precision import advise_on_precision, with_precision
 from dgproto_algo.training.preparation import Run, backbone_of, file_digest, load_data
-from dgproto_algo.training.resume import Stopped, random_state, restore_random_state
+from dgproto_algo.training.resume import Stopped
 from dgproto_algo.training.speed import check_switches, keep_compiled_code
-
-# Runs share the random generators and the console, so those of several threads take turns.
-_TURN = threading.RLock()
 
 
 @explaining_memory()
+@isolated()
 def execute(
     spec: RunSpec, algorithm: type, objects: Any = None, begun: Sequence[RunSpec] = ()
 ) -> RunRecord:
@@ -55,7 +51,7 @@ def execute(
         keep_freed_memory()
     if spec.tensorboard:
         tensorboard_writer_class()
-    with _TURN, _global_state_kept(), teed_console() as (out, err), recording_caveats():
+    with teed_console() as (out, err), recording_caveats():
         print(f"Harness: dgproto {__version__}'s built-in runner, on {device}")
         run = Run.prepare(spec, load_data(spec, objects)).with_code(algorithm, begun)
         if record := _already_finished(run):
@@ -73,20 +69,6 @@ def execute(
                 record = _train_to_end(_trainer(run, model, feed))
                 print(f"\n{record.closing_table()}\nSaved in {run.folder.path}")
     return record
-
-
-@contextlib.contextmanager
-def _global_state_kept() -> Iterator[None]:
-    """Leave the caller's random generators and PyTorch's switches as they were."""
-    cpu, cudnn = torch.device("cpu"), torch.backends.cudnn
-    generators = random_state(cpu)
-    switches = cudnn.deterministic, cudnn.benchmark
-    try:
-        with torch.enable_grad(), using_precision("default"):
-            yield
-    finally:
-        restore_random_state(generators, cpu)
-        cudnn.deterministic, cudnn.benchmark = switches
 
 
 def _already_finished(run: Run) -> RunRecord | None:

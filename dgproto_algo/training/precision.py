@@ -1,8 +1,6 @@
-"""The arithmetic of a run: what ``"auto"`` means here, and PyTorch's switches for TF32."""
+"""The arithmetic of a run: what ``"auto"`` means here."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator
 
 import torch
 
@@ -11,13 +9,6 @@ from dgproto_algo.backbones.small_cnn import SmallCNN
 from dgproto_algo.errors import warn
 from dgproto_algo.spec.run import RunSpec
 
-# Whether convolutions, and whether matrix products, may use TF32. "default" is PyTorch's.
-_TF32 = {
-    "default": (True, False),
-    "fp32": (False, False),
-    "tf32": (True, True),
-    "bf16": (True, False),
-}
 _CPU_FEATURES = ("avx512_bf16", "amx_bf16", "bf16")  # the last is Arm's
 
 
@@ -48,20 +39,3 @@ def advise_on_precision(spec: RunSpec, backbone: Backbone, device: torch.device)
         warn(f"bf16 is emulated on this {device.type} device, and slower than float32")
     elif could_choose and not backbone.autocast and has_bf16(device):
         print('Hint: this hardware has bf16; "precision": "auto" may halve the time of a step')
-
-
-def set_precision(precision: str) -> None:
-    """Set PyTorch's global switches. Autocast is the backbone's own business."""
-    switches = _TF32["default" if precision == "auto" else precision]
-    torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = switches
-
-
-@contextlib.contextmanager
-def using_precision(precision: str) -> Iterator[None]:
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    before = cudnn.allow_tf32, matmul.allow_tf32
-    set_precision(precision)
-    try:
-        yield
-    finally:
-        cudnn.allow_tf32, matmul.allow_tf32 = before

@@ -29,6 +29,7 @@ from dgproto_algo.data.splits import (
 )
 from dgproto_algo.errors import UserError
 from dgproto_algo.hparams.spec import Hparams
+from dgproto_algo.isolation import set_precision
 from dgproto_algo.machine import bytes_text, cache_home, memory_bytes
 from dgproto_algo.spec import identity, plugins, registry
 from dgproto_algo.spec.domains import held_out_indices
@@ -38,7 +39,6 @@ from dgproto_algo.spec.shared import SHARED
 from dgproto_algo.store import migrate
 from dgproto_algo.store.folder import Record, RunFolder
 from dgproto_algo.store.record import RunRecord, stored_spec
-from dgproto_algo.training.precision import set_precision
 
 
 @dataclass(frozen=True)

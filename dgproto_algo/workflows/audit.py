@@ -22,6 +22,7 @@ from dgproto_algo.data.sources.layout import guess_dataset
 from dgproto_algo.detection import REVISION
 from dgproto_algo.errors import UserError, explaining_memory, unknown
 from dgproto_algo.hparams.spec import Hparams
+from dgproto_algo.isolation import isolated
 from dgproto_algo.progress import progress_bar
 from dgproto_algo.spec import registry
 from dgproto_algo.spec.flags import AUDIT_FLAGS, checked_values
@@ -32,7 +33,7 @@ from dgproto_algo.store.folder import Record, RunFolder
 from dgproto_algo.training.devices import choose_device
 from dgproto_algo.training.evaluation import apply_in_batches, feature_extractor
 from dgproto_algo.training.features import cached_outputs
-from dgproto_algo.training.precision import using_precision, with_precision
+from dgproto_algo.training.precision import with_precision
 from dgproto_algo.training.preparation import load_data
 from dgproto_algo.training.speed import check_switches
 from dgproto_algo.workflows.findings import COLUMNS, Findings
@@ -47,6 +48,7 @@ _FILES = ("issues.csv", "left_out.csv", "review.html", "audit.json")
 
 
 @explaining_memory()
+@isolated()
 def audit(dataset: Any = None, **flags: Any) -> pd.DataFrame:
     """Score every image's label, and return the rows of ``issues.csv``, the most suspect first.
 
@@ -136,7 +138,7 @@ def features_by(model: Algorithm, spec: RunSpec, data: DomainData, images: Indic
     backbone, device = model.featurizer, next(model.parameters()).device
     inputs = Images(data, backbone.mean, backbone.std, device)
     is_augmented = spec.hparams["data_augmentation"] and data.from_files
-    with using_precision(spec.hparams["precision"]):
+    with isolated(spec.hparams["precision"]):
         if backbone.frozen_stages and not (spec.no_cache or is_augmented or model.needs_images):
             inputs = cached_outputs(model, inputs, spec)
         cached = backbone.skips_frozen

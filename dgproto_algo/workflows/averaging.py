@@ -9,6 +9,7 @@ from dgproto_algo.backbones import starts_pretrained
 from dgproto_algo.caveats import Caveat
 from dgproto_algo.data.feed import Images
 from dgproto_algo.errors import UserError, some, warn
+from dgproto_algo.isolation import isolated
 from dgproto_algo.spec.identity import differences
 from dgproto_algo.store.folder import RunFolder
 from dgproto_algo.store.record import RunRecord
@@ -16,7 +17,6 @@ from dgproto_algo.store.tensors import save_tensors
 from dgproto_algo.training.evaluation import Evaluator, mean_accuracy, outputs_of, reported_parts
 from dgproto_algo.training.features import use_cached_features
 from dgproto_algo.training.finish import refresh_batch_norm
-from dgproto_algo.training.precision import using_precision
 from dgproto_algo.training.preparation import Run
 from dgproto_algo.training.weights import Weights
 from dgproto_algo.workflows.ensemble import Average
@@ -31,6 +31,7 @@ _NETWORK = (
 OTHER_HEADS = Caveat("the averaged runs differ in --seed, so their heads did not start alike")
 
 
+@isolated()
 def average_weights(
     members: list[RunRecord],
     selection: str,
@@ -68,7 +69,7 @@ def average_weights(
     def save(output: RunFolder) -> None:
         save_tensors(output, output.weights(selection), model.state_dict())
 
-    with using_precision(run.hparams["precision"]):
+    with isolated(run.hparams["precision"]):
         use_cached_features(run, model, feed)
         evaluator = Evaluator(feed.images, run.splits)
         order = list(range(len(members)))

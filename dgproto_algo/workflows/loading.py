@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from dgproto_algo.errors import UserError, some
+from dgproto_algo.isolation import isolated
 from dgproto_algo.spec import plugins, registry
 from dgproto_algo.store import migrate
 from dgproto_algo.store.folder import Record, RunFolder
@@ -18,6 +19,7 @@ _OFFLINE = {"pretrained": False, "weights": None, "resnet18": False, "resnet50_a
 _NO_NOISE = {"noise_type": "none", "noise_matrix": None}  # they may name a plugin or a file
 
 
+@isolated()
 def load_model(path: str | os.PathLike[str], selection: str | None = None) -> TrainedModel:
     """Load a run folder's model, on the CPU and in evaluation mode.
 

@@ -14,8 +14,8 @@ from dgproto_algo.data.decode import Decoding, decode_files, decode_image
 from dgproto_algo.data.depth import PixelRange
 from dgproto_algo.data.feed import normalise
 from dgproto_algo.errors import UserError, warn
+from dgproto_algo.isolation import isolated
 from dgproto_algo.training.evaluation import batch_plan
-from dgproto_algo.training.precision import using_precision
 
 Source = str | os.PathLike[str] | Image.Image
 
@@ -27,8 +27,8 @@ class TrainedModel(nn.Module):
         classes: the name of each output.
         selection: which of the run's models this is.
         batch_dependent: whether a prediction depends on the rest of its batch, as ARM's does.
-        precision: the run's. :meth:`classify` also follows it in the use of TF32, which for a
-            direct call is left to PyTorch's global switches.
+        precision: the run's. :meth:`classify` follows it alone; a direct call, like any module's,
+            also follows the caller's autocast and TF32 switches.
     """
 
     def __init__(
@@ -83,7 +83,7 @@ class TrainedModel(nn.Module):
                 else:
                     faults[str(files[index])] = fault
             if readable:
-                with torch.no_grad(), using_precision(self.precision):
+                with isolated(self.precision), torch.no_grad():
                     x = self.from_pixels(np.stack(list(readable.values()))).to(device)
                     chances, labels = self(x).softmax(dim=1).max(dim=1)
                 for index, label, chance in zip(
@@ -107,5 +107,6 @@ class TrainedModel(nn.Module):
         channels = self.input_shape[0]
         if channels == 1:
             pixels = np.array([Image.fromarray(rgb).convert("L") for rgb in pixels])[..., None]
-        x = torch.tensor(pixels[..., :channels]).permute(0, 3, 1, 2)
-        return normalise(x, *(torch.tensor(part).view(-1, 1, 1) for part in (self.mean, self.std)))
+        x = torch.tensor(pixels[..., :channels], device="cpu").permute(0, 3, 1, 2)
+        mean, std = torch.from_numpy(np.array([self.mean, self.std], np.float32)).view(2, -1, 1, 1)
+        return normalise(x, mean, std)

@@ -11,6 +11,7 @@ from dgproto_algo.backbones import starts_pretrained
 from dgproto_algo.data.splits import training_images
 from dgproto_algo.detection import Flags
 from dgproto_algo.errors import UserError, warn
+from dgproto_algo.isolation import isolated
 from dgproto_algo.reporting import plots
 from dgproto_algo.store.folder import RunFolder
 from dgproto_algo.store.record import RunRecord
@@ -24,6 +25,7 @@ from dgproto_algo.workflows.loading import load_model
 _TITLE = "The most suspect labels: label → suggestion, and the probability that the label is wrong"
 
 
+@isolated()
 def list_suspects(
     run: Run,
     record: RunRecord,

@@ -5,6 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import dgproto_algo as dg
 from dgproto_algo.detection import detect, neighbours
 from dgproto_algo.detection.flags import guard_domains
 from dgproto_algo.detection.outliers import outlier_scores
@@ -153,3 +154,11 @@ def test_images_of_no_class_score_highest_even_where_they_resemble_each_other():
     labels[1200:] = torch.arange(12) % 3
     scores = outlier_scores(features, infer(features, labels, 3), labels, domains)
     assert (scores[1200:] > 0.5).all() and (scores[:1200] > 0.5).sum() <= 12
+
+
+@pytest.mark.parametrize(("classes", "advice"), [(40_000, "identifiers"), (20_000, "19.2 GB")])
+def test_too_many_classes_are_refused_before_any_work(classes, advice, monkeypatch):
+    monkeypatch.setattr("dgproto_algo.detection.posterior.memory_bytes", lambda: 16 * 10**9)
+    monkeypatch.setattr("dgproto_algo.detection.posterior._infer", None)
+    with pytest.raises(dg.UserError, match=advice):
+        dg.find_wrong_labels(torch.ones(40_000, 2), torch.arange(40_000) % classes)

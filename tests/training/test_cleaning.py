@@ -11,6 +11,7 @@ from PIL import Image
 from dgproto_algo import ERM
 from dgproto_algo.cli.main import main
 from dgproto_algo.data.feed import Feed
+from dgproto_algo.isolation import isolated
 from dgproto_algo.spec.catalog import ALGORITHMS
 from dgproto_algo.store.folder import RunFolder
 from dgproto_algo.store.record import RunRecord
@@ -156,10 +157,10 @@ def test_suspects_ranks_every_training_label(cleaned, tmp_path, capsys):
 def test_suspects_uses_its_runs_precision_and_leaves_the_callers(cleaned, tmp_path, monkeypatch):
     matmul, seen, predict = torch.backends.cuda.matmul, set(), ERM.predict
     monkeypatch.setattr(ERM, "predict", lambda *a: seen.add(matmul.allow_tf32) or predict(*a))
-    monkeypatch.setattr(matmul, "allow_tf32", True)
     words = ["--selection", "iid", "--output_dir", str(tmp_path), "--max_images", "1"]
-    assert main(["suspects", str(cleaned[0]), *words]) == 0
-    assert seen == {False} and matmul.allow_tf32
+    with isolated("tf32"):
+        assert main(["suspects", str(cleaned[0]), *words]) == 0
+        assert seen == {False} and matmul.allow_tf32
 
 
 def test_suspects_refuses_what_is_no_finished_run(tmp_path, capsys):
