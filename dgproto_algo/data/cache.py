@@ -2,11 +2,10 @@
 
 An entry is a folder of pieces. A piece is a file of raw rows and then one line of JSON, and
 appears only when it is whole. Jobs that start together divide the pieces between them, and a job
-that is killed loses at most one.
+that is killed loses at most one. Entries are private, unless the cache's folder is a group's.
 """
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import math
@@ -14,6 +13,8 @@ import mmap
 import os
 import re
 import shutil
+import stat
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -28,6 +29,9 @@ from dgproto_algo.data.dataset import Indices
 from dgproto_algo.machine import bytes_text, free_bytes
 from dgproto_algo.progress import progress_bar
 
+if sys.platform != "win32":
+    import fcntl
+
 Rows = NDArray[np.float32]
 # Takes a piece's name and a function to hand its rows to, and returns the piece's notes.
 Compute = Callable[[str, Callable[[NDArray[Any]], object]], Any]
@@ -36,6 +40,7 @@ _KEPT_SECONDS = 14 * 24 * 3600
 _MARKER = "dgproto-cache"  # no folder without this file is ever deleted
 # Earlier releases kept images in such files, and not in folders.
 _LOOSE_FILE = re.compile(r"[0-9a-f]{16}(-[0-9a-f]{16}\.(u8|json)|\.lock|\.partial)")
+_OF_A_GROUP = stat.S_ISGID | stat.S_IWGRP  # as after `chmod g+ws`
 _LEAST_ROWS = 128
 _MOST_PIECES = 128  # each mapped piece holds a file open
 
@@ -54,7 +59,7 @@ class Entry:
     """Rows of one shape and type.
 
     Attributes:
-        folder: named ``<key>``, or ``<key>-<state>`` to replace the entries of other states.
+        folder: ``<cache>/<kind>/<key>``, or ``<key>-<state>`` to replace those of other states.
         disk_share: the most that it may take of the free space.
         is_current: judges a stored piece by its notes.
     """
@@ -83,23 +88,40 @@ class Entry:
         Raises:
             OSError: the folder cannot be written, or has no room.
         """
-        self.folder.mkdir(parents=True, exist_ok=True)
-        (self.folder / _MARKER).touch()
+        mode = self._create()
         _evict(beside=self.folder)
         left = dict(lengths)
         for timeout in (0, -1):  # first the pieces that nobody is at, then the others
             if left and timeout:
                 print("Waiting for another job that is filling the cache", flush=True)
             for name in list(left):
-                with contextlib.suppress(Timeout), FileLock(self.folder / f"{name}.lock", timeout):
-                    piece = self.read(name) or self._write(name, compute, left)
+                lock = FileLock(self.folder / f"{name}.lock", timeout, mode)
+                with contextlib.suppress(Timeout), lock:
+                    piece = self.read(name) or self._write(name, compute, left, mode)
                     del left[name]
                     yield name, piece
+
+    def _create(self) -> int:
+        """Make the folder, restrict all of the cache's entries, and return the mode for files."""
+        home = self.folder.parent.parent
+        home.mkdir(0o700, parents=True, exist_ok=True)
+        mode = 0o660 if home.stat().st_mode & _OF_A_GROUP == _OF_A_GROUP else 0o600
+        for folder in (self.folder.parent, self.folder):
+            with contextlib.suppress(FileExistsError):
+                folder.mkdir(0o700)
+                _permit(folder, mode)
+        (self.folder / _MARKER).touch()
+        _permit(self.folder / _MARKER, mode)
+        for kind in ("images", "features"):  # earlier releases left theirs open
+            for path in (home / kind).glob("[0-9a-f]" * 16 + "*"):
+                _permit(path, mode)
+        return mode
 
     def _map(self, name: str) -> Piece:
         with (self.folder / name).open("rb") as file:
             with contextlib.suppress(OSError):  # a read-only cache serves as well
-                fcntl.flock(file, fcntl.LOCK_SH)  # held for as long as the mapping lives
+                if sys.platform != "win32":
+                    fcntl.flock(file, fcntl.LOCK_SH)  # held for as long as the mapping lives
                 os.utime(self.folder)
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         end = mapped.rfind(b"\n")
@@ -107,10 +129,11 @@ class Entry:
         rows = np.frombuffer(memoryview(mapped)[:end], self.dtype)
         return Piece(rows.reshape(count, *self.row_shape), notes)
 
-    def _write(self, name: str, compute: Compute, left: Mapping[str, int]) -> Piece:
+    def _write(self, name: str, compute: Compute, left: Mapping[str, int], mode: int) -> Piece:
         partial = self.folder / f"{name}.partial"
         try:
             with partial.open("wb") as sink:
+                _permit(partial, mode)
                 unwritten = [n for n in left if n == name or not (self.folder / n).exists()]
                 needed = self.row_bytes * sum(left[n] for n in unwritten)
                 if needed > self.disk_share * (free := free_bytes(self.folder)):
@@ -123,6 +146,14 @@ class Entry:
         finally:
             partial.unlink(missing_ok=True)
         return self._map(name)
+
+
+def _permit(path: Path, mode: int) -> None:
+    """Give a file this mode, or a folder the one that goes with it."""
+    with contextlib.suppress(OSError):  # it may be another user's
+        if path.is_dir():
+            mode = 0o2770 if mode & stat.S_IRGRP else 0o700
+        path.chmod(mode)
 
 
 def _evict(beside: Path) -> None:
@@ -142,11 +173,14 @@ def _evict(beside: Path) -> None:
 
 def _is_open(path: Path) -> bool:
     """Say whether a job has this piece mapped, or holds this lock to write one."""
-    with path.open("rb+") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
+    try:
+        if sys.platform == "win32":
+            path.replace(path)  # which Windows refuses while a file is open
+        else:
+            with path.open("rb+") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return True
     return False
 
 

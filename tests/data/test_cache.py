@@ -5,6 +5,7 @@ import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -192,3 +193,56 @@ def test_features_that_are_mapped_or_being_computed_are_not_evicted(tmp_path):
     mapped = cache.shared_rows(tmp_path / "mapped", (9, 2), rows_of)
     computed = cache.shared_rows(tmp_path / "computing", (9, 2), build_another_meanwhile)
     assert len(list(tmp_path.iterdir())) == 3 and mapped.shape == computed.shape
+
+
+@pytest.fixture(params=[0o000, 0o077])
+def any_umask(request):
+    before = os.umask(request.param)
+    yield
+    os.umask(before)
+
+
+def modes(folder):
+    return {path.stat().st_mode & 0o777 for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [(None, {0o700, 0o600}), (0o777, {0o700, 0o600}), (0o2775, {0o770, 0o660})],
+    ids=["new", "open to all", "a group's"],
+)
+def test_a_cache_is_private_unless_its_folder_is_a_groups(given, expected, folders, any_umask):
+    home = folders.parent / "cache"
+    if given:
+        home.mkdir()
+        home.chmod(given)
+    load(folders)
+    cache.shared_rows(home / "features" / "entry", (9, 2), rows_of)
+    assert modes(home) == expected and home.stat().st_mode & 0o7777 == (given or 0o700)
+
+
+def test_what_an_earlier_release_cached_becomes_private_and_nothing_else(folders):
+    home, key = folders.parent / "cache", "a" * 16
+    paths = [home / "features" / key, home / "images" / f"{key}-{key}.u8", home / "images" / "mine"]
+    for folder in (paths[0], paths[2]):
+        folder.mkdir(parents=True)
+    for path in paths:
+        path.touch()
+        path.chmod(0o755)
+    load(folders)
+    assert [path.stat().st_mode & 0o777 for path in paths] == [0o700, 0o600, 0o755]
+
+
+def test_on_windows_an_entry_stays_while_one_of_its_files_cannot_be_renamed(tmp_path, monkeypatch):
+    def replace(source, target, original=os.replace):
+        if source == target == tmp_path / "open" / "0":
+            raise PermissionError(13, "The file is being used by another process")
+        original(source, target)
+
+    monkeypatch.setattr(cache, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.delattr(cache, "fcntl")
+    monkeypatch.setattr(os, "replace", replace)
+    for name in ("open", "closed", "new"):
+        cache.shared_rows(tmp_path / name, (9, 2), rows_of)
+        os.utime(tmp_path / name, (0, 0))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["new", "open"]
