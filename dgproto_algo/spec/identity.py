@@ -17,6 +17,7 @@ from dgproto_algo.hparams.spec import Hparams, Role, seed_hash
 from dgproto_algo.spec.catalog import DATASETS
 from dgproto_algo.spec.code import original
 from dgproto_algo.spec.flags import FLAGS
+from dgproto_algo.spec.masking import without_absolute_paths, without_files
 from dgproto_algo.spec.owners import all_hparams, hparams_of
 from dgproto_algo.spec.resolve import asks_for_noise, declared_values, search_seed
 from dgproto_algo.spec.run import RunSpec, revision_text
@@ -29,7 +30,7 @@ EXAMPLES = frozenset({Role.DATA, Role.SPLIT})  # decide who sees which images, w
 _ROW = frozenset({Role.SHARED, Role.METHOD, Role.CALLBACK, Role.AVERAGING})
 
 ABLATED = {"lambda_collab": "collab", "lambda_margin": "margin", "lambda_align": "align"}
-_NAMED_SOURCES = ("label_column", "given_splits", "fixes")  # by which tables name a user's data
+_NAMED_SOURCES = ("label_column", "given_splits")  # by which tables name a user's data
 _USUAL_REVISIONS = {"crop": 2}  # tables name any other, and any but 1 of the other parts
 
 
@@ -259,7 +260,9 @@ def _unusual_flags(spec: RunSpec) -> dict[str, Any]:
         "checkpoint_freq": info.checkpoint_freq if info and ours else 0,
     }
     found = {name: getattr(spec, name) for name in usual if getattr(spec, name) != usual[name]}
-    return found | {n: value for n, value in _source_names(spec).items() if n in _NAMED_SOURCES}
+    if spec.fixes:
+        found["fixes"] = True  # the fingerprint tells which
+    return found | {n: value for n, value in spec.source_flags().items() if n in _NAMED_SOURCES}
 
 
 def _members_text(members: Sequence[RunSpec]) -> int | str:
@@ -267,7 +270,8 @@ def _members_text(members: Sequence[RunSpec]) -> int | str:
     if not any(differences(members[0], member, _ROW) for member in members):
         return len(members)
     keys = ("algorithm", "steps", "hparams", "hparams_seed")
-    asked = sorted([str(member.args[key]) for key in keys] for member in members)
+    flags = [replace(member, overrides=without_files(member.overrides)).args for member in members]
+    asked = sorted([str(args[key]) for key in keys] for args in flags)
     return f"{len(members)} mixed {seed_hash(asked):08x}"
 
 
@@ -313,7 +317,7 @@ def _own_defaults(setting: Setting, spec: RunSpec) -> Pairs:
 def as_pairs(values: Mapping[str, Any]) -> Pairs:
     return tuple(
         (name, json.dumps(value, sort_keys=True) if isinstance(value, list | dict) else value)
-        for name, value in sorted(values.items())
+        for name, value in sorted(without_absolute_paths(dict(values)).items())
     )
 
 

@@ -43,6 +43,8 @@ _ROLES = {
 _BACKBONE_LOSSES = ("lambda_align", "miro_lambda", "mmd_gamma", "sag_w_adv")
 _DOMAINBED_BACKBONES = {"vit": False, "dinov2": False, "vit_attn_tune": False}
 _IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+# Caveats that went on to name the user's files.
+_FILES = re.compile(r"(?s)^(ignoring images outside[^:]*|the run was resumed after an edit).*")
 _SHARED_FEATURES = Caveat(
     "an earlier release may have given the run another trial's cached features; retrain it"
 )
@@ -64,6 +66,8 @@ def current(document: Record) -> Record:
         found["code"] = _code(algorithm, found["hparams"], found["revisions"], found["plugins"])
     if "selections" in found and "caveats" not in found:
         found["caveats"] = caveats.as_records(_caveats(found))
+    if "caveats" in found:
+        found["caveats"] = [c | {"text": _FILES.sub(r"\1", c["text"])} for c in found["caveats"]]
     if "input" in found:
         found["input"] = {"as_seen": args["dataset"] == "Folders"} | found["input"]
     if members:  # each once had only its flags and hyper-parameters

@@ -40,7 +40,7 @@ def figures(rows):
 def test_its_runs_give_its_tables_and_name_their_crop(source):
     found, expected = cells(source), json.loads(Path("expected/cells.json").read_text())
     assert len(expected) > 30 and figures(found) == figures(expected)
-    assert found[0]["recipe"] == expected[0]["recipe"] | {"crop revision": "1"}
+    assert found[0]["recipe"] == expected[0]["recipe"] | {"crop revision": "1", "fixes": True}
 
 
 def test_its_sweep_ends_as_it_began(capsys):

@@ -157,7 +157,7 @@ def test_fixes_change_labels_and_drop_images_but_move_none(data, tmp_path, capsy
     train(tmp_path / "runs/again", fixes=file, **options)
     assert collect(tmp_path / "runs").data.nunique() == 3
     main(["collect", "--input_dir", str(tmp_path / "runs")])
-    assert "fixes=fixes.csv" in capsys.readouterr().out
+    assert "fixes=true" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

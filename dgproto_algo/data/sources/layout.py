@@ -92,7 +92,7 @@ def layout_below(
         del frame["split"]
     used = set(frame.path.tolist())
     if loose := [image for image in root.all_images() if image not in used]:
-        caveat(f"ignoring images {_LOOSE}: {some(loose)}")
+        caveat(f"ignoring images {_LOOSE}", f": {some(loose)}")
     return table_of(
         frame,
         dataset,

@@ -1,0 +1,29 @@
+"""Digests in place of the paths in a run's settings, for tables and files that are shared."""
+
+import re
+from typing import Any
+
+from dgproto_algo.hparams.spec import Hparams, seed_hash
+
+_FILE_KEYS = ("weights", "noise_matrix")
+_ABSOLUTE = re.compile(r"(/|~[\w.-]*[/\\]|[A-Za-z]:[/\\]|\\\\).")
+_MASK = re.compile(r"path-[0-9a-f]{8}")
+
+
+def masked(path: str) -> str:
+    """Equal paths stay equal, also if one of them was masked before."""
+    return path if _MASK.fullmatch(path) else f"path-{seed_hash(path):08x}"
+
+
+def without_absolute_paths(value: Any) -> Any:
+    """Mask them at any depth. A plugin's key may hold one."""
+    if isinstance(value, dict):
+        return {key: without_absolute_paths(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(without_absolute_paths, value))
+    return masked(value) if isinstance(value, str) and _ABSOLUTE.match(value) else value
+
+
+def without_files(hparams: Hparams) -> Hparams:
+    files = [key for key in _FILE_KEYS if isinstance(hparams.get(key), str)]
+    return without_absolute_paths(hparams) | {key: masked(hparams[key]) for key in files}
