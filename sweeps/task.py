@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 
 from dgproto_algo.store.folder import RunFolder
 from sweeps import worker
@@ -60,22 +61,24 @@ class Task:
     def _attempt(self, environment: Mapping[str, str]) -> tuple[int, str]:
         """Return the exit code, and the cause in case that is a failure."""
         # A run keeps its own logs. This one catches what comes before them, or from a crash.
-        with tempfile.NamedTemporaryFile("r", errors="replace") as errors:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            errors = Path(scratch, "errors")  # Windows lets no job open a NamedTemporaryFile
+            errors.touch()
             try:
-                self._process = worker.start(self.work, self.threads, environment, errors.name)
+                self._process = worker.start(self.work, self.threads, environment, str(errors))
             except (EOFError, ConnectionError):
                 return 255, "the fork server ended while it loaded the libraries"
             if self._stopping:
                 self.stop()
             code = worker.wait(self._process)
             self._process = None
-            return code, _cause(code, errors.read())
+            return code, _cause(code, errors.read_text(errors="replace"))
 
 
 def _cause(code: int, errors: str) -> str:
     if code < 0:
-        memory = " (out of memory?)" if -code == signal.SIGKILL else ""
-        return f"killed by {signal.Signals(-code).name}{memory}"
+        name = signal.Signals(-code).name
+        return f"killed by {name}{' (out of memory?)' if name == 'SIGKILL' else ''}"
     lines = errors.strip().splitlines()
     named = [line for line in lines if line.startswith("error: ") or "Error: " in line]
     return (named or lines or [f"exit code {code}"])[-1].removeprefix("error: ")

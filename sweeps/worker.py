@@ -64,7 +64,7 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
 @functools.cache
 def _start_server() -> int | None:
     """Start the fork server and return its limit of threads, or None if there can be no server."""
-    if sys.platform != "linux":  # macOS's frameworks break in a forked process
+    if sys.platform != "linux":  # Windows cannot fork, and macOS's frameworks break if it does
         return None
     forkserver.set_forkserver_preload(["sweeps.preload"])
     try:
@@ -96,7 +96,7 @@ def _stop_with_the_launcher() -> None:
     """However the launcher dies, no job is left running unwatched."""
     if launcher := multiprocessing.parent_process():
         launcher.join()
-        os.kill(os.getpid(), signal.SIGTERM)
+        signal.raise_signal(signal.SIGTERM)  # on Windows, os.kill() would not let the run save
 
 
 def _finish() -> None:

@@ -67,6 +67,11 @@ class Kernels(TorchDispatchMode):
             raise TypeError("the MPS framework doesn't support float64")
         if self.kind == "mps" and func is aten.grid_sampler_2d.default and args[3] == 1:
             raise RuntimeError("MPS: Unsupported Border padding mode")
+        if self.kind == "mps" and func is aten._standard_gamma.default:
+            raise NotImplementedError("MPS has no aten::_standard_gamma")
+        is_norm = func is aten.native_batch_norm_backward.default
+        if self.kind == "mps" and is_norm and not args[1].is_contiguous():
+            raise RuntimeError("MPS gives batch norm wrong gradients in this layout")
         out = tree_map_only(Tensor, OnDevice, out)
         return out if out is None else return_and_correct_aliasing(func, args, kwargs, out)
 

@@ -27,6 +27,16 @@ def shrunk(z: Tensor, most: int) -> Tensor:
     return F.avg_pool2d(z, windows)
 
 
+def plain_on_mps(x: Tensor) -> Tensor:
+    """On an Apple GPU, batch norm's gradients are wrong in any other layout (PyTorch 175189)."""
+    return x.to(memory_format=torch.contiguous_format).contiguous() if x.is_mps else x
+
+
+def fast_layout(x: Tensor) -> Tensor:
+    """Return ``[N, C, H, W]`` in channels-last memory, where that is safe."""
+    return plain_on_mps(x) if x.is_mps else x.contiguous(memory_format=torch.channels_last)
+
+
 def live_batch_norms(model: nn.Module) -> list[_BatchNorm]:
     """Return the batch norms that, in the current mode, use each batch's own statistics."""
     return [layer for layer in model.modules() if isinstance(layer, _BatchNorm) and layer.training]
@@ -96,7 +106,7 @@ class Backbone(nn.Module):
         return self(x, skip_frozen=True)
 
     def _run(self, x: Tensor, start: int, stop: int | None, after: StageHook | None) -> Tensor:
-        x = x.contiguous(memory_format=torch.channels_last)
+        x = fast_layout(x)
         if not self.autocast:
             return self._through_stages(x, start, stop, after)
         with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):  # as graphs need
@@ -114,6 +124,10 @@ class Backbone(nn.Module):
             if after is not None:
                 x = after(index, x)
         return x
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Every move comes by here. A convolution's output takes the layout of its weights."""
+        return super()._apply(lambda tensor: plain_on_mps(fn(tensor)), recurse)
 
     def freeze_statistics(self) -> None:
         """Keep batch norm's running statistics, whatever the mode."""

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dgproto_algo.algorithms.batch import Batch
+from dgproto_algo.backbones.base import fast_layout
 from dgproto_algo.data import augment
 from dgproto_algo.data.dataset import DomainData, Indices
 from dgproto_algo.data.decode import croppable
@@ -21,8 +22,8 @@ _COPY_CHUNK = 256
 
 
 def normalise(x: Tensor, mean: Tensor, std: Tensor) -> Tensor:
-    """Turn ``[N, C, S, S]`` from 0 to 255 into a network's input, in channels-last memory."""
-    return (x - mean * 255).div_(std * 255).contiguous(memory_format=torch.channels_last)
+    """Turn ``[N, C, S, S]`` from 0 to 255 into a network's input."""
+    return fast_layout((x - mean * 255).div_(std * 255))
 
 
 class Images:

@@ -1,5 +1,6 @@
 """Jobs as Ray tasks, on a running cluster or on a private instance started for the sweep."""
 
+import contextlib
 import os
 import socket
 from collections.abc import Iterator, Sequence
@@ -17,10 +18,13 @@ def _run_task(task: Task, environment: dict[str, str]) -> None:
     task.run(environment)
 
 
+def _address(options: Options) -> str:
+    return options.ray_address or os.environ.get("RAY_ADDRESS") or "local"
+
+
 def _connect(options: Options) -> tuple[Any, dict[str, str]]:
     """Return Ray, connected, and what jobs must put back in their environment."""
-    address = options.ray_address or os.environ.get("RAY_ADDRESS")
-    if address and address != "local":
+    if (address := _address(options)) != "local":
         import ray
 
         try:
@@ -45,13 +49,33 @@ def _connect(options: Options) -> tuple[Any, dict[str, str]]:
     return ray, {key: os.environ.get(key, os.environ.get(key.upper(), "")) for key in _PROXY_KEYS}
 
 
+def _uses_gpus(ray: Any, options: Options) -> bool:
+    """A cluster that scales from zero has no GPU until a job asks for one."""
+    if options.device not in ("auto", "cuda"):
+        return False
+    if ray.cluster_resources().get("GPU"):
+        return True
+    if options.device == "auto" and (_address(options) == "local" or not _can_add_gpus(ray)):
+        return False
+    print("The cluster has no GPU yet; jobs wait for one", flush=True)
+    return True
+
+
+def _can_add_gpus(ray: Any) -> bool:
+    """Only Ray's second autoscaler tells, and not through Ray Client."""
+    with contextlib.suppress(AttributeError, ray.exceptions.RayError):
+        if most := ray._private.state.state.get_max_resources_from_cluster_config():
+            return bool(most.get("GPU"))
+    raise UserError(
+        "the Ray cluster has no GPU now, and does not say whether it can add one; pass "
+        "--device cuda to ask for GPUs, or --device cpu"
+    )
+
+
 def run(tasks: Sequence[Task], options: Options) -> Iterator[Task]:
     ray, environment = _connect(options)
     try:
-        cluster = ray.cluster_resources()
-        on_gpu = options.device == "cuda" or (options.device == "auto" and cluster.get("GPU"))
-        if options.device == "cuda" and not cluster.get("GPU"):
-            print("The cluster has no GPU yet; jobs wait for one", flush=True)
+        on_gpu = _uses_gpus(ray, options)
         # By default Ray ends a worker that had a GPU, and so its fork server, after each job.
         remote = ray.remote(max_calls=0)(_run_task).options(
             num_cpus=options.cpus_per_job,

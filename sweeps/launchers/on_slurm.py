@@ -76,7 +76,7 @@ def _executor(options: Options) -> Any:
             raise UserError(f"--slurm_option takes sbatch's options as KEY=VALUE, got {option!r}")
         if key.startswith(("mem", "gpus")):
             extra.pop("mem" if key.startswith("mem") else "gres", None)
-        extra[key] = value if equals else True
+        extra[key.replace("-", "_")] = value if equals else True
     logs = Path(options.output_dir, ".slurm")
     if "%" in str(logs):
         raise UserError("Slurm takes % in --output_dir for a pattern; choose another folder")
@@ -88,6 +88,8 @@ def _executor(options: Options) -> Any:
         signal_delay_s=min(WARNING_SECONDS, 10 * options.time_limit),
         array_parallelism=options.jobs or 256,
         additional_parameters=extra,
+        # From Slurm 22.05, srun does not inherit this from sbatch.
+        srun_args=[f"--cpus-per-task={extra.get('cpus_per_task', options.cpus_per_job)}"],
     )
     return executor
 

@@ -20,6 +20,7 @@ Image.new("RGB", (4, 4)).save(_buffer := io.BytesIO(), "JPEG")
 IMAGE = _buffer.getvalue()
 PACS = DATASETS["PACS"]
 FILES = [f"{domain}/{name}/pic.jpg" for domain in PACS.domains for name in PACS.classes]
+ON_THE_HUB = download.SOURCES["PACS"][0]
 
 
 @pytest.fixture(autouse=True)
@@ -162,7 +163,7 @@ def hub(monkeypatch, tmp_path):
 
     def file(name, sha256=None):
         sha256 = sha256 or hashlib.sha256(bodies.get(name, b"")).hexdigest()
-        folder = f"http://127.0.0.1:{running.server_port}/datasets/someone/pacs/resolve/{'a' * 40}"
+        folder = f"hf://datasets/someone/pacs@{'a' * 40}"
         return download.Source(f"{folder}/{name}", needs="huggingface_hub", sha256=sha256)
 
     monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -170,6 +171,10 @@ def hub(monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as running:
         threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
+        endpoint = f"http://127.0.0.1:{running.server_port}"  # as HF_ENDPOINT sets them
+        template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", endpoint)
+        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
         yield file
         running.shutdown()
 
@@ -182,6 +187,13 @@ def test_sources_are_tried_in_turn(hub, tmp_path, capsys):
     assert all(text in error for text in ("404", "HTML", "checksum", "--archive"))
     download.SOURCES["PACS"].append(hub("pacs"))
     assert main(words) == 0 and len(files(tmp_path / "data")) == 28
+
+
+def test_pacs_is_asked_of_whichever_hub_the_user_has_chosen(tmp_path, monkeypatch):
+    asked = {}
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda **k: asked.update(k) or __file__)
+    download._fetch(download.Source(ON_THE_HUB.url, needs="huggingface_hub"), tmp_path)
+    assert asked["repo_id"] == "flwrlabs/pacs" and "endpoint" not in asked
 
 
 def test_drive_files_go_through_gdown(tmp_path, monkeypatch):

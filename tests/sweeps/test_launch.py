@@ -276,6 +276,14 @@ def test_slurm_arrays_keep_to_the_limit_and_skip_what_is_queued(slurm_commands, 
     assert "Submitted 3 jobs; 1 were in the queue" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("flag", ["--cpus_per_job=4", "--slurm_option=cpus-per-task=4"])
+def test_srun_is_given_the_cores_that_sbatch_reserved(flag, slurm_commands, tmp_path):
+    assert main(words("launch", tmp_path, "--launcher", "slurm", "--no_wait", flag)) == 0
+    lines = [line for line in slurm_commands.read_text().splitlines() if "--cpus-per" in line]
+    assert [line.split()[0] for line in lines] == ["#SBATCH", "srun"]
+    assert all("--cpus-per-task=4" in line.split() for line in lines)
+
+
 @pytest.mark.slow
 def test_slurms_warning_signal_saves_and_hands_back_a_job_that_resumes(unbroken, tmp_path):
     pytest.importorskip("submitit")

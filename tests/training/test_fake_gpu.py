@@ -5,6 +5,9 @@ import signal
 import pytest
 import torch
 
+from dgproto_algo import default_hparams
+from dgproto_algo.backbones.base import live_batch_norms
+from dgproto_algo.backbones.build import build_backbone
 from dgproto_algo.cli.main import main
 from dgproto_algo.spec.catalog import ALGORITHMS
 from dgproto_algo.store.tensors import load_state
@@ -78,7 +81,10 @@ def test_so_do_the_examples(options, tmp_path):
 @pytest.mark.parametrize("kind", ["cuda", "mps"])
 def test_a_run_resumes_there_and_every_command_works(kind, options, tmp_path, monkeypatch, capsys):
     options = options | {"algorithm": "ProtoCollab"}
-    train(tmp_path / "cpu", CALLBACKS, **options)
+    with monkeypatch.context() as patch:
+        if kind == "mps":  # the layout decides the rounding
+            patch.setattr(torch, "channels_last", torch.contiguous_format)
+        train(tmp_path / "cpu", CALLBACKS, **options)
     run, images = tmp_path / "gpu", options["data_dir"] / "art" / "cat"
     small = "--hparams", '{"backbone": "digits_cnn", "image_size": 16, "precision": "fp32"}'
     with fake_gpu(kind) as kernels:
@@ -122,6 +128,23 @@ def test_a_graph_freezes_what_python_computed(options, tmp_path):
     options = options | {"algorithm": "Smoothed", "plugin": plugin(tmp_path, text)}
     with pytest.raises(AssertionError, match="approx"):
         assert_same_run(tmp_path, {}, options, cuda_graph=True)
+
+
+@pytest.mark.parametrize("algorithm", ["Mixup", "MixStyle"])
+def test_an_apple_gpu_gets_no_gamma_draw_and_no_channels_last(algorithm, options, tmp_path):
+    hparams = RESNET | {"freeze_bn": False}
+    assert_same_run(tmp_path, hparams, options | {"algorithm": algorithm, "steps": 2}, "mps")
+
+
+def test_batch_norm_on_an_apple_gpu_gets_plain_memory_whatever_comes_before_it():
+    hparams, seen = default_hparams("ERM", "PACS") | RESNET | {"freeze_bn": False}, []
+    with fake_gpu("mps"):
+        backbone = build_backbone(3, hparams).to("mps").to(memory_format=torch.channels_last)
+        assert all(weight.is_contiguous() for weight in backbone.parameters())
+        norm = live_batch_norms(backbone)[0]
+        norm.register_forward_hook(lambda _, inputs, out: seen.append(inputs[0].is_contiguous()))
+        norm(torch.ones(2, 4, 4, norm.num_features, device="mps").permute(0, 3, 1, 2))
+    assert seen == [True]
 
 
 def test_the_apple_gpu_has_no_float64():

@@ -17,6 +17,7 @@ def beta(alpha: float, count: int, like: Tensor) -> Tensor:
 
     Those underflow for a small alpha, so each is the logarithm of Gamma(alpha + 1) · U^(1/alpha).
     """
-    shape = torch.full((2, count), alpha + 1, device=like.device)
+    device = "cpu" if like.is_mps else like.device  # older PyTorch has no Gamma on an Apple GPU
+    shape = torch.full((2, count), alpha + 1, device=device)
     gammas = torch._standard_gamma(shape).log() + (1 - torch.rand_like(shape)).log() / alpha
-    return (gammas[0] - gammas[1]).sigmoid().to(like.dtype)
+    return (gammas[0] - gammas[1]).sigmoid().to(like.device, like.dtype)

@@ -1,5 +1,6 @@
 """Fetch PACS or VLCS, or take an archive, and put it in place only once it is verified."""
 
+import contextlib
 import hashlib
 import re
 import shutil
@@ -18,9 +19,7 @@ from dgproto_algo.errors import DgprotoError, UserError, warn
 from dgproto_algo.spec.catalog import DATASETS, differences_from_official
 
 _DRIVE = "https://drive.google.com/uc?id="
-_HUB_URL = re.compile(
-    r"(?P<endpoint>.+?)/datasets/(?P<repo_id>.+?)/resolve/(?P<revision>\w+)/(?P<filename>.+)"
-)
+_HUB_URL = re.compile(r"hf://datasets/(?P<repo_id>.+?)@(?P<revision>\w+)/(?P<filename>.+)")
 
 
 @dataclass(frozen=True)
@@ -35,8 +34,8 @@ class Source:
 SOURCES = {
     "PACS": [
         Source(
-            "https://huggingface.co/datasets/flwrlabs/pacs/resolve/"
-            "394113073258ead631f617d2e13bb377c0715c4b/data/train-00000-of-00001.parquet",
+            "hf://datasets/flwrlabs/pacs@394113073258ead631f617d2e13bb377c0715c4b"
+            "/data/train-00000-of-00001.parquet",
             sha256="4fc041ee92eec6043fe6e2859e8bdd138e5f958bc621afd153879812cbe65ff5",
             needs="pyarrow",
         ),
@@ -70,7 +69,8 @@ def download(
             finally:
                 shutil.rmtree(work, ignore_errors=True)
     finally:
-        lock.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # Windows keeps a file that another process has open
+            lock.unlink()
     return target
 
 
@@ -138,6 +138,8 @@ def _install(dataset: str, archive: Path, work: Path, target: Path, allow_incomp
         if destination.exists():  # as test/ and full/ may have the same names
             destination = folder / path.replace("/", "_")
         (unpacked / path).rename(destination)
+    if target.exists():
+        target.rmdir()  # Windows replaces no folder, not even an empty one
     (work / "arranged").replace(target)
     print(f"{dataset} is in {target}: {len(layout.paths):,} images")
 
