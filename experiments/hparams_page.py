@@ -4,7 +4,7 @@ import json
 
 from dgproto_algo.hparams.spec import Hparam, Variant
 from dgproto_algo.spec import registry
-from dgproto_algo.spec.catalog import SMALL_IMAGES
+from dgproto_algo.spec.catalog import BENCHMARKS, SMALL_IMAGES
 from dgproto_algo.spec.owners import all_hparams, callback_hparams
 from dgproto_algo.spec.shared import SHARED_GROUPS
 
@@ -14,7 +14,9 @@ _INTRODUCTION = """\
 <!-- Written by `make docs` from the declarations in the code. -->
 
 Pass them as JSON: `--hparams '{"lr": 1e-4, "noise_type": "symm_exc", "noise_rate": 0.4}'`. An
-unknown key, another algorithm's key or an invalid value is refused before training.
+unknown key, another algorithm's key or an invalid value is refused before training. So is a key
+that the others leave no effect, such as `sgd_momentum` with Adam; in a grid, if that holds for all
+of its jobs.
 
 The defaults are the paper's protocol. `--hparams_seed N`, for N above 0, draws the keys that have a
 search range, with the same values as DomainBed for the keys that it has too. "28 px" stands for
@@ -34,7 +36,8 @@ def groups() -> dict[str, list[Hparam]]:
 
 
 def _where(variant: Variant) -> str:
-    return "28 px" if variant.names == SMALL_IMAGES else ", ".join(variant.names)
+    groups = {SMALL_IMAGES: "28 px", BENCHMARKS: "benchmarks"}
+    return groups.get(variant.names, ", ".join(variant.names))
 
 
 def _row(hparam: Hparam) -> str:

@@ -11,11 +11,12 @@ from typing import Any
 
 from dgproto_algo.data.load import domain_names
 from dgproto_algo.domainbed import borrowed
-from dgproto_algo.errors import UserError, warn
-from dgproto_algo.hparams.spec import Hparams, seed_hash
+from dgproto_algo.errors import UserError, some, warn
+from dgproto_algo.hparams.spec import Hparams, Role, seed_hash
 from dgproto_algo.spec import identity, registry
 from dgproto_algo.spec.domains import held_out_indices
 from dgproto_algo.spec.flags import RunFlags, absolute, checked_flags
+from dgproto_algo.spec.idle import refuse_idle
 from dgproto_algo.spec.owners import all_hparams, hparams_of
 from dgproto_algo.spec.plugins import load_plugins, locate
 from dgproto_algo.spec.run import RunSpec
@@ -61,6 +62,10 @@ class Plan:
                     f"{first} and {second} need different names: "
                     "a job knows its weights, manifests and fixes by the file's name alone"
                 )
+        if keys := identity.differences(planned.spec, job.spec, {Role.OUTPUT, Role.AVERAGING}):
+            raise UserError(
+                f"two jobs differ only in {some(keys)}; set swad and swad_loss for both of them"
+            )
         return planned
 
     def begun(self) -> list[RunSpec]:
@@ -85,7 +90,7 @@ def make_plan(blocks: Sequence[Block], flags: Mapping[str, Any], overrides: Hpar
 
     Jobs come trial by trial, so that a sweep that is cut short leaves whole trials.
     """
-    plan = Plan()
+    plan, specs = Plan(), []
     load_plugins(
         [*flags.get("plugin", ()), *(plugin for block in blocks for plugin in block.plugins)]
     )
@@ -95,12 +100,15 @@ def make_plan(blocks: Sequence[Block], flags: Mapping[str, Any], overrides: Hpar
         warn(f"--hparams fixes {', '.join(flattened)}, which the grid varies; those jobs merge")
     for block in blocks:
         for members in _expand(block, flags, overrides):
+            specs.append(members[0].spec)
             members = list(map(plan.add, members))
             if len(members) > 1:
                 first = members[0].spec
                 title = ensemble_name([first.algorithm], "eoa")
                 name = identity.folder_name(first, title, [job.name for job in members])
                 plan.ensembles[Path(first.output_dir).with_name(name)] = members
+    if not any(job.folder.settings.exists() for job in plan.jobs.values()):
+        refuse_idle(specs)
     plan.jobs = dict(sorted(plan.jobs.items(), key=lambda item: item[1].spec.trial_seed))
     return plan
 

@@ -72,7 +72,7 @@ def check_jobs(jobs: Sequence[Job], begun: Sequence[RunSpec]) -> None:
         with _naming(job):
             stored = stored_spec(job.folder)
             like = [stored] if stored else begun
-            spec = migrate.reading_as_begun(with_precision(job.spec, cpu, stored), like)
+            spec = migrate.rules_as_begun(with_precision(job.spec, cpu, stored), like)
             hparams, info = spec.hparams, DATASETS[spec.dataset]
             decoding = (
                 hparams["image_size"],

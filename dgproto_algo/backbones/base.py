@@ -144,6 +144,19 @@ class Backbone(nn.Module):
         self._kept_in_eval += [layer.requires_grad_(False) for layer in self.frozen_layers()]
         self.train(self.training)
 
+    def count_frozen(self) -> None:
+        """End the frozen stages before the first in which an algorithm has put an adapter."""
+
+        def may_learn(module: nn.Module) -> bool:
+            is_hooked = module._forward_hooks or module._forward_pre_hooks
+            has_weights = any(p.requires_grad for p in module.parameters(recurse=False))
+            return bool(has_weights or is_hooked or "forward" in vars(module))
+
+        for index, layers in enumerate([*self.stages().values()][: self.frozen_stages]):
+            if any(may_learn(module) for layer in layers for module in layer.modules()):
+                self.frozen_stages = index
+                return
+
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         for layer in self._kept_in_eval:

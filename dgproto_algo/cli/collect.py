@@ -32,8 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--selection", nargs="+",
         help="of iid, leave_one_out, oracle, swad, eoa, last or a callback (default: all but last)")
     add("--metric", nargs="+", default=["ood", "id"],
-        help="of ood, id and val (default: the first two), and balanced, worst and by_class, or "
-             "such as ood_balanced; choose settings by val or val_balanced alone")
+        help="of ood, id and val (default: the first two), and balanced, worst, by_class and "
+             "given, or such as ood_balanced; choose settings by val or val_balanced alone")
     add("--tune", nargs="+", default=(), metavar="KEY",
         help="choose these keys' values by validation, instead of giving each value a row")
     add("--spread", default="domainbed", help="domainbed (default), sem or std")

@@ -8,7 +8,7 @@ from dgproto_algo.spec.flags import FLAGS
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--hparams", action=OneHparams, help="""JSON, such as '{"lr": 1e-4, "swad": true}'"""
+        "--hparams", action=OneHparams, help="""JSON, such as '{"lr": 1e-4, "eoa": true}'"""
     )
     parser.add_argument(
         "--recipe",

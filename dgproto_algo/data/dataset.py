@@ -41,6 +41,7 @@ class DomainData:
         pixel_range: the black and white of deep pixels, whether stated or found.
         fixes: by image, its label in the source and in ``--fixes``, where -1 drops it.
         fixed_rows: the same by name, as ``applied_fixes.csv`` has them.
+        unfixed: with fixes, every image's label in the source.
         left_out: each file or row that was given and that no run uses, with the reason.
         copies: the first of each image's exact copies and of all its copies, ``[N, 2]``.
         ignores_copies: whether splits ignore copies, as those of a named benchmark do.
@@ -64,6 +65,7 @@ class DomainData:
     pixel_range: Sequence[float] | None = None
     fixes: dict[int, tuple[int, int]] = field(default_factory=dict)
     fixed_rows: list[tuple[str, str]] = field(default_factory=list)
+    unfixed: Indices | None = None
     left_out: dict[str, str] = field(default_factory=dict)
     copies: Indices | None = None
     ignores_copies: bool = False
@@ -102,6 +104,7 @@ class DomainData:
             self,
             classes=[self.classes[label] for label in seen],
             labels=numbers[self.labels],
+            unfixed=None if self.unfixed is None else numbers[self.unfixed],
             true_labels=None if truth is None else np.where(truth < 0, truth, numbers[truth]),
         )
 

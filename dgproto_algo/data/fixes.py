@@ -44,6 +44,7 @@ def with_fixes(data: DomainData, file: Path, base: Path) -> DomainData:
     fixed = dataclasses.replace(
         data,
         labels=np.where(labels < 0, data.labels, labels),
+        unfixed=data.labels if len(changed) else None,
         fixes={image: (int(data.labels[image]), label) for image, label in fixes.items()},
         fixed_rows=[(data.name_of(image), [*data.classes, ""][y]) for image, y in fixes.items()],
         left_out=data.left_out

@@ -22,7 +22,7 @@ from dgproto_algo.data.sources.layout import read_layout
 from dgproto_algo.data.sources.manifests import read_manifests
 from dgproto_algo.data.sources.objects import has_paths, read_objects, table_of_paths
 from dgproto_algo.data.table import TEST, ImageTable
-from dgproto_algo.errors import UserError, some, warn
+from dgproto_algo.errors import UserError, some
 from dgproto_algo.spec.catalog import DATASETS, differences_from_official
 from dgproto_algo.spec.flags import SourceFlags
 from dgproto_algo.spec.registry import dataset_info
@@ -95,8 +95,8 @@ def load_dataset(
     if not pixel_range:
         depths = {path: Depth(*depth) for path, depth in survey.deep.items()}
         pixel_range, is_refitted = fitted_range(depths, flags.first_rules)
-    elif not survey.deep:
-        warn("pixel_range has no effect: it is for your own images of over 8 bits")
+    elif not (survey.deep or flags.first_rules):
+        raise UserError("pixel_range would have no effect: it is for your images of over 8 bits")
     if is_refitted:
         table, pixels, survey = read(how := dataclasses.replace(how, pixel_range=pixel_range))
     _report_files(table, survey, skip_unreadable=skip_unreadable, quiet=quiet)

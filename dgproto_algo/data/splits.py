@@ -1,7 +1,7 @@
 """DomainBed's splits, the in-domain test, and the label noise on them."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -51,6 +51,7 @@ class Splits:
         labels_as_source: the labels with every ``in`` part corrupted, a held-out domain's too.
             Leave-one-out selection validates on these. None unless validation is noisy.
         fixed_tests: the share of the test images that ``--fixes`` relabelled or dropped.
+        as_given: with ``--fixes``, the tests as they would be without them.
         left_out: each image that no fix drops and that is in no part, with the reason.
     """
 
@@ -61,6 +62,7 @@ class Splits:
     labels_as_source: Indices | None = None
     fixed_tests: float = 0.0
     left_out: dict[int, str] = field(default_factory=dict)
+    as_given: "Splits | None" = None
 
     def of_sources(self, part: str) -> list[tuple[int, str]]:
         return [(env, part) for env in self.sources if (env, part) in self.parts]
@@ -116,14 +118,31 @@ def make_splits(
             indices = indices[data.kept[indices] & (data.labels[indices] != NO_CLASS)]
             as_source[indices] = corrupted(env, indices, noise_seed(seed, "in"))
     sources = [env for env in range(len(data.domains)) if env not in held_out]
-    tests = np.concatenate([p["in" if env in held_out else "id"] for env, p in enumerate(domains)])
+    places = [(env, "in" if env in held_out else "id") for env in range(len(domains))]
+    all_tests = {(env, part): domains[env][part] for env, part in places}
+    tests = np.concatenate(list(all_tests.values()))
     given = np.ones(len(labels), bool) if data.true_labels is None else data.true_labels == UNKNOWN
     fixed = [i for i, (old, new) in data.fixes.items() if new < 0 or (old != new and given[i])]
     share = float(np.isin(tests, fixed).sum() / max(len(tests), 1))
     unused = data.kept.copy()
     unused[np.concatenate([[], *parts.values()]).astype(np.int64)] = False
     reasons = {image: left_out.get(image, _UNTESTED) for image in np.flatnonzero(unused).tolist()}
-    return Splits(sources, sorted(held_out), parts, labels, as_source, share, reasons)
+    splits = Splits(sources, sorted(held_out), parts, labels, as_source, share, reasons)
+    return replace(splits, as_given=_as_given(splits, all_tests, data))
+
+
+def _as_given(
+    splits: Splits, tests: dict[tuple[int, str], Indices], data: DomainData
+) -> Splits | None:
+    """A dropped image returns, unless a copy of it is trained or validated on."""
+    if data.unfixed is None:
+        return None
+    labels = replace(data, labels=data.unfixed).truth
+    sets = np.arange(len(labels)) if data.originals is None else data.originals
+    seen = [splits.parts[part] for part in splits.of_sources("in") + splits.of_sources("val")]
+    counts = (labels != NO_CLASS) & ~np.isin(sets, sets[np.concatenate([[], *seen]).astype(int)])
+    parts = {place: images[counts[images]] for place, images in tests.items()}
+    return replace(splits, labels=labels, parts={p: own for p, own in parts.items() if len(own)})
 
 
 def check_splits(splits: Splits, data: DomainData) -> None:

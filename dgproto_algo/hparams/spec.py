@@ -136,6 +136,15 @@ def choice(*values: float) -> Search:
     return Search(" or ".join(map(str, values)), lambda random: random.choice(values).item())
 
 
+def unless(key: str, value: Any) -> Callable[[Hparams], str]:
+    """Return the ``idle`` of a key that needs another to have this value."""
+    return lambda hparams: "" if hparams[key] == value else f"{key} is not {json.dumps(value)}"
+
+
+def when_all_frozen(hparams: Hparams) -> str:
+    return "the whole backbone is frozen" if hparams["freeze_until"] == "all" else ""
+
+
 @dataclass(frozen=True)
 class Variant:
     """Another default and search range for the named datasets or algorithms."""
@@ -150,7 +159,7 @@ class Hparam:
     """One hyper-parameter. ``algorithm`` is filled in with the class that declares it.
 
     A shared key or a callback's may name its ``role``, where that is not its owner's usual one.
-    ``idle`` says whether other keys leave it no effect. It is then put at its default, so that
+    ``idle`` says why, if other keys leave it no effect. It is then put at its default, so that
     equal runs share a row.
     """
 
@@ -163,4 +172,4 @@ class Hparam:
     scope: Scope = Scope.ALGORITHM
     algorithm: str | None = None
     role: Role | None = None
-    idle: Callable[[Hparams], bool] | None = None
+    idle: Callable[[Hparams], str] | None = None

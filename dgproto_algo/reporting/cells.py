@@ -21,7 +21,12 @@ SPREADS = {
     "sem": "standard error (sample standard deviation / sqrt(n))",
     "std": "sample standard deviation",
 }
-_KINDS = {"balanced": "balanced accuracy", "worst": "worst-domain accuracy", "by_class": "accuracy"}
+_KINDS = {
+    "balanced": "balanced accuracy",
+    "worst": "worst-domain accuracy",
+    "by_class": "accuracy",
+    "given": "accuracy on the labels as given, without fixes",
+}
 TEST_METRICS = ("ood", "id")
 _FURTHER = [f"{part}_{kind}" for kind in _KINDS for part in TEST_METRICS]
 METRICS = (*TEST_METRICS, "val", *_FURTHER, "val_balanced")

@@ -46,6 +46,9 @@ class Report:
         where = ", ".join(map(str, input_dirs))
         if not found.runs:
             raise UserError(f"there is no finished run in {where}")
+        if any("id_given" in each for run in found.runs for each in run.selections.values()):
+            given = [f"{metric}_given" for metric in metrics if metric in TEST_METRICS]
+            metrics = list(dict.fromkeys(metrics + given))
         others = {name for run in found.runs for name in run.selections} - {*SELECTIONS}
         known = [*SELECTIONS, *sorted(others)]
         selections = selections or [name for name in known if name != "last"]

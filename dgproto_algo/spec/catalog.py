@@ -113,6 +113,7 @@ DATASETS = {
     "Debug224": _generated("0 1 2", num_classes=2),
 }
 
+BENCHMARKS = tuple(name for name, info in DATASETS.items() if info.domains)
 SMALL_IMAGES = tuple(name for name, info in DATASETS.items() if info.small)
 
 

@@ -14,11 +14,12 @@ from typing import Any
 
 from dgproto_algo.errors import UserError, some
 from dgproto_algo.hparams.spec import Hparams, Role, seed_hash
+from dgproto_algo.spec import registry
 from dgproto_algo.spec.catalog import DATASETS
 from dgproto_algo.spec.code import original
 from dgproto_algo.spec.flags import FLAGS
 from dgproto_algo.spec.masking import without_absolute_paths, without_files
-from dgproto_algo.spec.owners import all_hparams, hparams_of
+from dgproto_algo.spec.owners import all_hparams, common_hparams, declared_by, hparams_of
 from dgproto_algo.spec.resolve import asks_for_noise, declared_values, search_seed
 from dgproto_algo.spec.run import RunSpec, revision_text
 
@@ -74,6 +75,17 @@ def refuse_another(stored: RunSpec, spec: RunSpec) -> None:
     raise UserError(f"{spec.output_dir} holds a different run ({some(texts, 3)}); {advice}")
 
 
+def first_averaging(spec: RunSpec) -> tuple[Hparams, Hparams]:
+    """Return SWAD's first defaults, and the run's values under them. Jobs are named by those."""
+    own = {}
+    if registry.has_algorithm(spec.algorithm):
+        own = declared_by(registry.algorithm_class(spec.algorithm), common_hparams())
+    first: Hparams = {"swad": False, "swad_loss": "ce"}
+    defaults = {key: own[key].default if key in own else first[key] for key in first}
+    values = {key: spec.overrides.get(key, defaults[key]) for key in first}
+    return defaults, values if values["swad"] else first
+
+
 def job_changes(spec: RunSpec, searching: bool) -> Hparams:
     """Return what is no default or draw, so that a key of a later release renames no job.
 
@@ -81,7 +93,9 @@ def job_changes(spec: RunSpec, searching: bool) -> Hparams:
     """
     seed = search_seed(spec.hparams_seed, spec.trial_seed)
     usual = declared_values(spec.algorithm, spec.dataset, seed)
-    changes = {key: value for key, value in spec.hparams.items() if usual.get(key) != value}
+    defaults, values = first_averaging(spec)
+    usual |= defaults
+    changes = {k: value for k, value in (spec.hparams | values).items() if usual.get(k) != value}
     if searching:
         known = all_hparams() | {n: h for n, h in hparams_of(spec.algorithm).items() if h.algorithm}
         fixed = sorted(spec.overrides.keys() & known.keys())
@@ -311,7 +325,7 @@ def _code_by_name(spec: RunSpec) -> dict[tuple[str, str], str]:
 
 def _own_defaults(setting: Setting, spec: RunSpec) -> Pairs:
     keys = {*spec.declared["own"], *spec.declared["searched"]} - dict(setting.method).keys()
-    return as_pairs({key: spec.declared["defaults"][key] for key in keys})
+    return as_pairs({key: spec.declared["defaults"][key] for key in keys if spec.role(key) in _ROW})
 
 
 def as_pairs(values: Mapping[str, Any]) -> Pairs:

@@ -5,8 +5,6 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from dgproto_algo.errors import UserError, nearest, unknown, warn
 from dgproto_algo.hparams.spec import Hparam, Hparams, plain, seed_hash
 from dgproto_algo.spec import registry
@@ -29,6 +27,8 @@ def value_of(hparam: Hparam, algorithm: str, dataset: str, seed: int | None = No
     variant = variant_of(hparam, algorithm, dataset)
     if seed is None or variant.search is None:
         return variant.default
+    import numpy as np  # which --help does without
+
     return variant.search.draw(np.random.RandomState(seed_hash(int(seed), hparam.name)))
 
 
@@ -150,7 +150,8 @@ def apply_overrides(
     if hparams["weights"] and not hparams["pretrained"]:
         raise UserError("weights names a file but pretrained is false; drop one of the two")
     keys = hparams_of(algorithm) | common_hparams()
-    hparams |= {name: key.default for name, key in keys.items() if key.idle and key.idle(hparams)}
+    idle = [key for key in keys.values() if key.idle and key.idle(hparams)]
+    hparams |= {key.name: value_of(key, algorithm, dataset) for key in idle}
     owners = [registry.algorithm_class(algorithm)] if registry.has_algorithm(algorithm) else []
     for owner in owners + registry.callback_classes():
         hparams = owner.checked_hparams(hparams)

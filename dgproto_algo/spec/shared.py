@@ -24,6 +24,8 @@ from dgproto_algo.hparams.spec import (
     optional,
     power_of_ten,
     power_of_two,
+    unless,
+    when_all_frozen,
 )
 from dgproto_algo.spec.catalog import DATASETS, SMALL_IMAGES
 from dgproto_algo.spec.plugins import load_installed
@@ -92,14 +94,14 @@ _TRAINING = _scoped(
 )
 _TRAINING.append(
     Hparam("select_by", "accuracy", one_of("accuracy", "balanced"),
-           "The validation figure that selects a checkpoint: accuracy, or the mean over classes.",
+           "The validation accuracy that selects a checkpoint: plain, or the mean over classes.",
            scope=Scope.RUNNER)
 )
 
 _OPTIMISER = [
     Hparam("optimizer", "adam", one_of("adam", "adamw", "sgd"), "The optimiser."),
     Hparam("sgd_momentum", 0.9, BELOW_ONE, "SGD's momentum.",
-           idle=lambda hp: hp["optimizer"] != "sgd"),
+           idle=unless("optimizer", "sgd")),
     Hparam("head_lr_mult", 1.0, POSITIVE,
            "The learning rate of everything outside the backbone, as a multiple of `lr`."),
     *_scoped(
@@ -108,10 +110,10 @@ _OPTIMISER = [
                "After any warm-up, the rate stays, falls to 0 along a cosine, or falls in steps."),
         Hparam("lr_milestones", [0.5, 0.75], _SHARES,
                "The shares of the run at which `step` divides the rate by 10.",
-               idle=lambda hp: hp["lr_schedule"] != "step"),
+               idle=unless("lr_schedule", "step")),
         Hparam("lr_warmup_steps", 0, integer(0), "Steps over which the rate rises linearly."),
         Hparam("head_only_steps", 0, integer(0), "Steps before the backbone starts to train.",
-               idle=lambda hp: hp["freeze_until"] == "all"),
+               idle=when_all_frozen),
     ),
 ]
 
@@ -153,8 +155,8 @@ _NOISE = _scoped(
            "The protocol that corrupts the source domains' training labels."),
     Hparam("noise_rate", 0.0, _RATES, "The share of the labels that is redrawn."),
     Hparam("noise_matrix", None, optional(TRANSITIONS),
-           "Your own protocol: row i gives the chance of each label for a redrawn image of class "
-           "i. It implies the type `matrix` and, unless you give one, a rate of 1."),
+           "Your own protocol: row i gives the probability of each label for a redrawn image of "
+           "class i. It implies the type `matrix` and, unless you give one, a rate of 1."),
     Hparam("noisy_val", False, FLAG, "Corrupt the validation labels too."),
     role=Role.DATA,
 )

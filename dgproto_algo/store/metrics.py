@@ -13,6 +13,11 @@ from dgproto_algo.store.folder import Record
 Outputs = Mapping[tuple[int, str], tuple[NDArray[Any], NDArray[Any]]]
 
 FIGURES = {"val": "val", "id": "id", "in": "ood"}  # by the part that they are measured on
+AS_GIVEN = {"given_id": "id", "given_in": "ood"}  # the tests without ``--fixes``
+
+
+def accuracy(logits: NDArray[Any], labels: NDArray[Any]) -> float:
+    return int((logits.argmax(axis=1) == labels).sum()) / len(labels)
 
 
 def recalls(logits: NDArray[Any], labels: NDArray[Any]) -> dict[int, float]:
@@ -30,10 +35,7 @@ def figures_of(outputs: Outputs, domains: Sequence[str], classes: Sequence[str])
     found: Record = {}
     for part, name in FIGURES.items():
         pairs = {env: outputs[env, own] for env, own in sorted(outputs) if own == part}
-        plain = {
-            domains[env]: int((x.argmax(axis=1) == y).sum()) / len(y)
-            for env, (x, y) in pairs.items()
-        }
+        plain = {domains[env]: accuracy(*pair) for env, pair in pairs.items()}
         by_class = defaultdict(list)
         for pair in pairs.values():
             for label, recall in recalls(*pair).items():
@@ -45,6 +47,10 @@ def figures_of(outputs: Outputs, domains: Sequence[str], classes: Sequence[str])
             f"{name}_by_domain": plain,
             f"{name}_by_class": {classes[c]: _mean(by_class[c]) for c in sorted(by_class)},
         }
+    if any(part in AS_GIVEN for _, part in outputs):
+        for part, name in AS_GIVEN.items():
+            each = [accuracy(*outputs[env, own]) for env, own in sorted(outputs) if own == part]
+            found[f"{name}_given_acc"] = _mean(each)
     return found
 
 

@@ -4,7 +4,7 @@ Nothing else knows the older forms. All have format 1, to which each release has
 
 - ``5f3091a`` stored no declarations, overrides, revisions or caveats.
 - ``743e865`` stored no roles and no ``code``, had the first crop, and knew a plugin by its text.
-- Both read users' data by the ``first_rules``, which kept neither copies nor unasked splits apart.
+- Both had the ``first_rules``: neither copies nor unasked splits were kept apart, and SWAD was off.
 """
 
 import contextlib
@@ -26,6 +26,7 @@ from dgproto_algo import caveats
 from dgproto_algo.caveats import Caveat
 from dgproto_algo.spec import registry
 from dgproto_algo.spec.catalog import ALGORITHMS, CALLBACKS, DATASETS
+from dgproto_algo.spec.identity import first_averaging
 from dgproto_algo.spec.plugins import is_built_in
 from dgproto_algo.spec.resolve import asks_for_noise, domainbed_backbone, parse_overrides
 from dgproto_algo.spec.run import Revisions, RunSpec
@@ -118,9 +119,15 @@ def resume_state(state: Record, spec: RunSpec) -> Record:
     return added | {"pending": {"served": [], "row": {}}} | state
 
 
-def reading_as_begun(spec: RunSpec, begun: Sequence[RunSpec]) -> RunSpec:
-    """Read the data as this run, or else its sweep, began to. It then has the same splits."""
-    return dataclasses.replace(spec, first_rules=any(other.first_rules for other in begun))
+def rules_as_begun(spec: RunSpec, begun: Sequence[RunSpec]) -> RunSpec:
+    """Read the data and average the weights as this run, or else its sweep, began to."""
+    if not any(other.first_rules for other in begun):
+        return spec
+    defaults, values = first_averaging(spec)
+    declared = spec.declared | {"defaults": spec.declared["defaults"] | defaults}
+    return dataclasses.replace(
+        spec, first_rules=True, hparams=spec.hparams | values, declared=declared
+    )
 
 
 def as_begun(spec: RunSpec, algorithm: type, begun: Sequence[RunSpec]) -> RunSpec:

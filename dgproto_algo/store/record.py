@@ -69,8 +69,10 @@ class RunRecord:
 
     @property
     def default_selection(self) -> str:
-        """The averaged model if there is one, and else the selected one."""
-        preferred = ("swad", "eoa", "iid", "last", *self.selections)
+        """The average that was asked for, or else the default one, or the selected model."""
+        preferred = ["swad", "eoa", "iid", "last", *self.selections]
+        if self.selections.get("eoa", {}).get("started") and not self.spec.overrides.get("swad"):
+            preferred.insert(0, "eoa")
         return next(name for name in preferred if name in self.selections)
 
     @property
@@ -122,10 +124,14 @@ class RunRecord:
         )
 
     def closing_table(self) -> str:
-        rows = [["selection", "", "steps", "validation", "ID", "OOD"]]
+        columns = {"val_acc": "validation", "id_acc": "ID", "ood_acc": "OOD"}
+        if any("id_given_acc" in found for found in self.selections.values()):
+            columns |= {"id_acc": "ID, fixed labels", "ood_acc": "OOD, fixed"}
+            columns |= {"id_given_acc": "ID, as given", "ood_given_acc": "OOD, as given"}
+        rows = [["selection", "", "steps", *columns.values()]]
         for name, found in self.selections.items():
             steps = "-".join(map(str, found.get("steps", [found.get("step", "")])))
-            figures = [found[key] for key in ("val_acc", "id_acc", "ood_acc")]
+            figures = [found[key] for key in columns]
             texts = ["-" if figure is None else f"{100 * figure:.2f}" for figure in figures]
             rows.append([name, _TITLES.get(name, ""), steps, *texts])
         held_out = [self.summary["domains"][env] for env in self.spec.test_envs or ()]

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from dgproto_algo.backbones import Backbone, pool
 from dgproto_algo.data.dataset import Indices
 from dgproto_algo.data.feed import FrozenOutputs, Images
 from dgproto_algo.data.splits import Splits
-from dgproto_algo.store.metrics import Outputs
+from dgproto_algo.store.metrics import AS_GIVEN, Outputs
 
 Part = tuple[int, str]
 DOMAINBED_BATCH = 64
@@ -113,6 +113,13 @@ class Evaluator:
             for part in parts
         }
 
+    def score_as_given(self, model: Trainable) -> Scores:
+        """Score the tests as they would be without ``--fixes``, if there are any."""
+        if (given := self.splits.as_given) is None:
+            return {}
+        scores = replace(self, splits=given).score(model, given.parts)
+        return {(env, f"given_{part}"): score for (env, part), score in scores.items()}
+
     def apply(
         self, function: Callable[[Tensor], Tensor], model: Trainable, parts: list[Part]
     ) -> Tensor:
@@ -147,8 +154,8 @@ def reported_parts(splits: Splits) -> list[Part]:
 
 
 def outputs_of(scores: Scores, splits: Splits) -> Outputs:
-    reported = {part: scores[part] for part in reported_parts(splits)}
-    return {part: (s.logits.numpy(), s.labels.numpy()) for part, s in reported.items()}
+    parts = reported_parts(splits) + [part for part in scores if part[1] in AS_GIVEN]
+    return {part: (scores[part].logits.numpy(), scores[part].labels.numpy()) for part in parts}
 
 
 def mean_accuracy(scores: Scores, parts: list[Part]) -> float | None:

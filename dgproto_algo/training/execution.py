@@ -42,7 +42,7 @@ def execute(
     device = choose_device(spec.device)
     stored = stored_spec(RunFolder(spec.output_dir))
     begun = [stored] if stored else begun
-    spec = migrate.reading_as_begun(with_precision(spec, device, stored), begun)
+    spec = migrate.rules_as_begun(with_precision(spec, device, stored), begun)
     check_switches(spec, device)
     file_digest(spec.hparams["weights"])  # refuse a missing file before any image is decoded
     if spec.compile:
@@ -98,8 +98,21 @@ def _introduce(run: Run, algorithm: Trainable) -> None:
         print(f"Noise: {hparams['noise_type']} at {hparams['noise_rate']}, {len(rows)} changed")
     if (crop := run.spec.revisions.get("crop")) and crop != [augment.REVISION]:
         print(f"Crop: of revision {crop[0]}, with which this run or its sweep began")
-    print(f"Hyper-parameters: {json.dumps(hparams, ensure_ascii=False)}")
+    print(f"Hyper-parameters: {_changes_text(run.spec)}")
     algorithm.warn_of_idle_losses()
+
+
+def _changes_text(spec: RunSpec) -> str:
+    defaults = spec.declared["defaults"]
+    is_drawn = spec.hparams_seed != 0
+    changes = {
+        key: value
+        for key, value in spec.hparams.items()
+        if (value != defaults[key] if key in defaults else is_drawn or key in spec.overrides)
+    }
+    if not changes:
+        return "the defaults"
+    return f"the defaults, but {json.dumps(changes, ensure_ascii=False)}"
 
 
 def _trainer(run: Run, algorithm: Trainable, feed: Feed) -> Trainer:

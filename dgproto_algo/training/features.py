@@ -25,6 +25,7 @@ _VERSION = 1  # of what the stages compute and of the files; part of every key
 
 def use_cached_features(run: Run, algorithm: Trainable, feed: Feed) -> None:
     """Switch the feed and the backbone over to cached features, if that changes no result."""
+    backbone_of(algorithm).count_frozen()
     if not backbone_of(algorithm).frozen_stages or run.spec.no_cache:
         return
     if feed.crops:

@@ -74,6 +74,7 @@ def _score_and_save(trainer: Trainer, name: str, choice: Choice) -> Scores:
         if choice.refresh_batch_norm:
             refresh_batch_norm(algorithm, batch, trainer.steps)
         scores = trainer.evaluator.score(algorithm, parts)
+        scores |= trainer.evaluator.score_as_given(algorithm)
         check_finite({f"the {name} model's test loss": sum(s.loss for s in scores.values())})
         if name != "last" and not run.spec.skip_model_save:
             save_tensors(run.folder, run.folder.weights(name), algorithm.state_dict())

@@ -78,6 +78,7 @@ def average_weights(
         kept, mean = _mean(order, weights_of, validation_accuracy if greedy else None)
         load(mean)
         scores = evaluator.score(model, reported_parts(run.splits))
+        scores |= evaluator.score_as_given(model)
     check_finite({"the average's test loss": sum(score.loss for score in scores.values())})
     name = "DiWA-greedy" if greedy else "DiWA"
     if run.spec.algorithm != "ERM":

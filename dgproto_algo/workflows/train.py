@@ -10,11 +10,13 @@ from dgproto_algo.domainbed import borrowed
 from dgproto_algo.spec import registry
 from dgproto_algo.spec.domains import held_out_indices
 from dgproto_algo.spec.flags import checked_flags
+from dgproto_algo.spec.idle import refuse_idle
 from dgproto_algo.spec.owners import declared_now
 from dgproto_algo.spec.plugins import load_plugins
 from dgproto_algo.spec.recipes import find_recipe
 from dgproto_algo.spec.resolve import parse_overrides, resolve
 from dgproto_algo.spec.run import RunSpec
+from dgproto_algo.store.folder import RunFolder
 
 if TYPE_CHECKING:
     from dgproto_algo.workflows.predict import TrainedModel
@@ -46,7 +48,10 @@ def train(algorithm: str | type | None = None, recipe: str | None = None, **flag
         UserError: the settings or the data cannot be used.
     """
     flags["dataset"], objects = named_dataset(flags.get("dataset"))
-    return train_spec(resolve_run(algorithm, recipe, **flags), objects)
+    spec = resolve_run(algorithm, recipe, **flags)
+    if not RunFolder(spec.output_dir).settings.exists():  # a run goes on as it began
+        refuse_idle([spec])
+    return train_spec(spec, objects)
 
 
 def train_spec(spec: RunSpec, objects: Any = None, begun: Sequence[RunSpec] = ()) -> Result:
@@ -85,6 +90,9 @@ def resolve_run(
     else:
         values = borrowed.resolve(flags, overrides)
     declared = declared_now(flags.algorithm, flags.dataset)
+    if values["swad"] and (values["noisy_val"] or flags.manifest):  # no benchmark's clean labels
+        declared["defaults"]["swad_loss"] = "error"
+        values["swad_loss"] = overrides.get("swad_loss", "error")
     return RunSpec(**vars(flags), hparams=values, overrides=overrides, declared=declared)
 
 

@@ -10,7 +10,7 @@ MAIN_LOSS_KEYS = {"ce": (), "gce": GCE_KEYS, "sce": SCE_KEYS, "elr": ELR_KEYS}
 
 
 def _of_main_loss(name: str, key: Hparam) -> Hparam:
-    return replace(key, search=None, idle=lambda hp: hp["main_loss"] != name)
+    return replace(key, search=None, idle=spec.unless("main_loss", name))
 
 
 # fmt: off

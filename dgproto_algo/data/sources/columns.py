@@ -33,6 +33,11 @@ def chosen_columns(frame: pd.DataFrame, flags: SourceFlags, origin: str) -> pd.D
         if places:
             chosen[name] = _as_text(frame.iloc[:, places[0]], flags, f"{origin}'s {name} column")
         elif not heading and (match := nearest(name, spare, cutoff=0.8)):
+            if name in ("group", "domain") and not flags.first_rules:
+                raise UserError(
+                    f"is {origin}'s column {match} the {name}? Pass --{name}_column {match}, "
+                    f"or --{name}_column none"
+                )
             warn(f"{origin}: ignoring the column {match}; --{name}_column takes it as the {name}")
     few = {
         heading: _as_text(column, flags, heading)

@@ -12,7 +12,15 @@ from dgproto_algo.backbones import starts_pretrained
 from dgproto_algo.data.splits import Splits, training_images, verifiable
 from dgproto_algo.detection import REVISION, Flags, detect
 from dgproto_algo.detection.truth import precision_and_recall
-from dgproto_algo.hparams.spec import FLAG, Hparam, Hparams, integer, one_of
+from dgproto_algo.hparams.spec import (
+    FLAG,
+    Hparam,
+    Hparams,
+    integer,
+    one_of,
+    unless,
+    when_all_frozen,
+)
 from dgproto_algo.spec.registry import register_callback
 from dgproto_algo.store.folder import Record
 from dgproto_algo.store.tensors import save_tensors
@@ -21,6 +29,7 @@ from dgproto_algo.training.evaluation import feature_extractor
 from dgproto_algo.training.preparation import Run, backbone_of
 from dgproto_algo.training.weights import StepSum, trainable, using_weights
 
+_UNLESS_ON = unless("clean_labels", True)
 _ROUND_TEXT = "step {step:>5}  cleaning flagged {flagged} labels, and replaced {relabelled} of them"
 
 
@@ -71,10 +80,10 @@ class Cleaner(Callback):
                "Find wrong training labels, and stop training on them."),
         Hparam("clean_rounds", 4, integer(1, 10**6),
                "How often labels are checked, evenly over the run; once on a frozen backbone.",
-               idle=lambda hp: not hp["clean_labels"] or hp["freeze_until"] == "all"),
+               idle=lambda hp: _UNLESS_ON(hp) or when_all_frozen(hp)),
         Hparam("clean_action", "drop", one_of("drop", "relabel"),
                "`relabel` keeps a flagged image under its suggested label, if that is 90% sure.",
-               idle=lambda hp: not hp["clean_labels"]),
+               idle=_UNLESS_ON),
     )  # fmt: skip
 
     @classmethod

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from dgproto_algo.caveats import NO_VALLEY, caveat
-from dgproto_algo.errors import UserError, warn
+from dgproto_algo.errors import UserError
 from dgproto_algo.hparams.spec import (
     FLAG,
     NON_NEGATIVE,
@@ -16,7 +16,9 @@ from dgproto_algo.hparams.spec import (
     Variant,
     integer,
     one_of,
+    unless,
 )
+from dgproto_algo.spec.catalog import BENCHMARKS
 from dgproto_algo.spec.registry import register_callback
 from dgproto_algo.training.callbacks.base import Callback, Choice
 from dgproto_algo.training.callbacks.valley import LossValley
@@ -27,7 +29,7 @@ from dgproto_algo.training.weights import StepSum, trainable
 class Swad(Callback):
     changes_training = False
     defaults = (
-        Hparam("swad", False, FLAG, "Also report the weights averaged over the loss valley.",
+        Hparam("swad", True, FLAG, "Also average the weights over the loss valley, and predict so.",
                role=Role.OUTPUT),
         Hparam("n_converge", 3, integer(1),
                "The valley starts at the first evaluation that is the lowest of this many."),
@@ -36,9 +38,10 @@ class Swad(Callback):
         Hparam("tolerance_ratio", 0.3, NON_NEGATIVE,
                "How far the threshold lies above the loss at the valley's start.",
                variants=(Variant(("VLCS",), 0.2),)),
-        Hparam("swad_loss", "ce", one_of("ce", "error"),
-               "The validation loss: cross-entropy or, for noisy labels, 1 − accuracy.",
-               idle=lambda hp: not hp["swad"]),
+        Hparam("swad_loss", "error", one_of("ce", "error"),
+               "The validation loss: 1 − accuracy, or the paper's cross-entropy, which wrong "
+               "labels mislead. With `noisy_val` or a manifest, benchmarks take `error` too.",
+               variants=(Variant(BENCHMARKS, "ce"),), idle=unless("swad", True)),
         Hparam("swad_stop", False, FLAG,
                "Stop when the valley ends. `iid` and `last` then come from a shorter run.",
                role=Role.SHARED),
@@ -74,8 +77,6 @@ class Swad(Callback):
         valley, segment = self.valley, self.valley.result()
         if valley.threshold is None:
             caveat(NO_VALLEY, f", steps {segment.first} to {segment.last}")
-        if valley.ended and self.hparams.get("noisy_val") and not self.by_error:
-            warn('noisy validation labels can end SWAD\'s valley early; try "swad_loss": "error"')
         facts = {
             "steps": [segment.first, segment.last],
             "converged": valley.threshold is not None,

@@ -1,0 +1,90 @@
+"""What a run does when it is asked for nothing special."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import dgproto_algo as dg
+from dgproto_algo.results import collect
+from dgproto_algo.workflows.train import resolve_run
+from sweeps.cli import main as sweeps
+from tests.support import EXAMPLES, TINY, listed, train
+
+NOISE = {"noise_type": "pair", "noise_rate": 0.2}
+
+
+def test_it_predicts_with_the_average_and_selects_as_without_it(tmp_path):
+    usual, plain = train(tmp_path / "usual"), train(tmp_path / "plain", {"swad": False})
+    assert {"swad": usual["selections"]["swad"], **plain["selections"]} == usual["selections"]
+    model, average = dg.load_model(tmp_path / "usual"), tmp_path / "usual/swad.safetensors"
+    torch.testing.assert_close(dict(model.algorithm.state_dict()), load_file(average))
+    assert list(collect(tmp_path, selections=["iid"]).label.unique()) == ["ERM"]
+
+
+@pytest.mark.parametrize(("start", "selection"), [({"eoa_start": 1}, "eoa"), ({}, "swad")])
+def test_an_average_that_was_asked_for_comes_first_if_it_began(start, selection, tmp_path):
+    train(tmp_path, {"eoa": True} | start)
+    assert dg.load_model(tmp_path).selection == selection
+
+
+@pytest.mark.parametrize(
+    ("flags", "loss"),
+    [
+        ({"dataset": "PACS"}, "ce"),
+        ({"dataset": "PACS", "hparams": NOISE}, "ce"),
+        ({"dataset": "PACS", "hparams": NOISE | {"noisy_val": True}}, "error"),
+        ({"dataset": "PACS", "hparams": NOISE | {"noisy_val": True, "swad_loss": "ce"}}, "ce"),
+        ({"dataset": "PACS", "manifest": "labels.csv"}, "error"),
+        ({"dataset": "Folders"}, "error"),
+        ({"dataset": "InMemory"}, "error"),
+    ],
+)
+def test_swad_goes_by_error_unless_a_benchmark_validates_on_clean_labels(flags, loss):
+    assert resolve_run(data_dir=".", **flags).hparams["swad_loss"] == loss
+
+
+def test_jobs_that_would_share_a_name_are_refused(tmp_path, capsys):
+    (grid := tmp_path / "grid.toml").write_text(
+        'format = 1\ndatasets = ["RotatedDigits"]\nalgorithms = ["ERM"]\n'
+        'vary = { swad_loss = ["ce", "error"] }\n'
+    )
+    launch = ["launch", str(grid), "--output_dir", str(tmp_path), "--dry_run"]
+    assert sweeps(launch) == 2 and "differ only in swad_loss" in capsys.readouterr().err
+    assert sweeps([*launch, "--hparams", '{"swad": true}']) == 0
+
+
+def test_it_prints_only_the_settings_that_differ(tmp_path, capsys):
+    train(tmp_path, {"lr": 1e-3})
+    assert 'Hyper-parameters: the defaults, but {"batch_size": 4}\n' in capsys.readouterr().out
+
+
+def test_fixes_to_the_tests_alone_leave_the_accuracy_on_given_labels(folders, tmp_path, capsys):
+    frame = listed(folders)
+    fixes = frame[:9].assign(label="cat")[["path", "label"]]
+    fixes.loc[:2, "label"] = ""
+    frame.loc[:8, "label"] = "dog"
+    frame.to_csv(folders / "labels.csv", index=False)
+    fixes.to_csv(tmp_path / "fixes.csv", index=False)
+    options = {"manifest": folders / "labels.csv", "test_envs": "art", "steps": 20}
+    before = train(tmp_path / "before", TINY, **options)["selections"]
+    after = train(tmp_path / "after", TINY, fixes=tmp_path / "fixes.csv", **options)["selections"]
+    for name, found in after.items():
+        assert found["ood_given_acc"] == before[name]["ood_acc"] != found["ood_acc"]
+        assert found["id_given_acc"] == before[name]["id_acc"]
+    assert "OOD, as given" in capsys.readouterr().out
+    table = collect(tmp_path / "after", selections=["iid"]).query("is_average").set_index("metric")
+    assert table["mean"]["ood_given"] == pytest.approx(100 * before["iid"]["ood_acc"])
+
+
+def test_adapters_in_a_frozen_backbone_train_as_without_the_cache(folders, tmp_path, capsys):
+    network = {"backbone": "test_vit", "pretrained": False, "image_size": 32}
+    options = {"dataset": "Folders", "data_dir": folders, "steps": 3}
+    options |= {"plugin": EXAMPLES / "lora.py", "algorithm": "LoRA"}
+    hparams = network | {"data_augmentation": False}
+    train(tmp_path / "cached", hparams, **options)
+    assert "for each image, cached in" in capsys.readouterr().out  # the stem's output
+    train(tmp_path / "plain", hparams, no_cache=True, **options)
+    cached, plain = (dg.load_model(tmp_path / name).state_dict() for name in ("cached", "plain"))
+    adapters = [weight for name, weight in cached.items() if name.endswith(".up")]
+    assert len(adapters) == 24 and all(weight.any() for weight in adapters)
+    torch.testing.assert_close(cached, plain, atol=1e-3, rtol=0)
