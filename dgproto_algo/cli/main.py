@@ -33,7 +33,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
         sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may lack a name's letters
     parser = Parser(prog="dgproto", description="Domain generalization with noisy labels.")
     parser.add_argument("--version", action="version", version=f"dgproto {__version__}")

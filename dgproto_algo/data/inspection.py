@@ -82,11 +82,14 @@ def duplicate_report(data: DomainData, splits: Splits, most: int) -> str:
         use = _PART_NAMES[places[image][1]] if image in places else "left out"
         return f"{data.name_of(image)} ({use})"
 
+    def place_of(image: int) -> tuple[str, str]:
+        return data.locate(image)[0], places[image][1] if image in places else "left out"
+
     def count(group: list[int], length: int) -> int:
-        return len({places[image][:length] for image in group if image in places})
+        return len({place_of(image)[:length] for image in group})
 
     kinds = {
-        "across domains": lambda group: len({data.locate(image)[0] for image in group}) > 1,
+        "across domains": lambda group: count(group, 1) > 1,
         "across splits of a domain": lambda group: count(group, 2) > count(group, 1),
         "with different labels": lambda group: len(set(data.labels[group])) > 1,
         "within one split": lambda group: count(group, 2) == 1,

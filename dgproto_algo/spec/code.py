@@ -5,6 +5,7 @@ functions and modules, and the values of globals. Libraries, and our own code, c
 """
 
 import contextlib
+import copyreg
 import hashlib
 import inspect
 import sys
@@ -143,10 +144,13 @@ class _Walk:
     def _function(self, function: FunctionType) -> object:
         code, scope = function.__code__, function.__globals__
         if not self.is_users(scope.get("__name__", "")):  # but it may be a decorator's wrapper
-            return function.__qualname__, self.digest(getattr(function, "__wrapped__", None))
+            wrapped = [vars(function).get("__wrapped__"), dict(vars(function).get("registry", {}))]
+            return function.__qualname__, self.digest(wrapped)
         names = {name for each in nested(code) for name in each.co_names}
         self.names |= {*names, *code.co_varnames}
-        used = {}
+        used = {f".{name}": value for name, value in vars(function).items() if name[:2] != "__"}
+        if "globals" in names:
+            used |= {name: scope[name] for name in code.co_consts if name in scope}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # it is not assigned yet
                 used[name] = cell.cell_contents
@@ -213,7 +217,8 @@ def _state_of(value: Any) -> Any:
     with contextlib.suppress(Exception):  # whatever the object's own methods raise
         if "__wrapped__" in dir(value):  # a static method, a class method or a cached function
             return value.__wrapped__
-        reduced = value.__reduce_ex__(4)
+        reduce = copyreg.dispatch_table.get(kind)  # as for NumPy's functions
+        reduced = reduce(value) if reduce else value.__reduce_ex__(4)
         if isinstance(reduced, str):
             return reduced
         return [list(part) if isinstance(part, Iterator) else part for part in reduced]

@@ -4,9 +4,11 @@ import json
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 from openpyxl import load_workbook
 from PIL import Image
+from torch.utils.data import ConcatDataset, Subset
 from torchvision.datasets import ImageFolder
 
 import dgproto_algo as dg
@@ -275,3 +277,84 @@ def test_each_command_says_how_it_read_the_data(command, folders, tmp_path, caps
     assert "Domains (3): art (30" in output and "Classes (3): cat, dog, fox\n" in output
     assert "Splits: as given (54 train, 36 val)\n" in output
     assert "Left out, outside a <domain>/<class> folder (1): art/cover.png\n" in output
+
+
+def in_memory(objects, root):
+    return load_dataset("InMemory", str(root), image_size=16, objects=objects)
+
+
+def test_a_dataframes_index_gives_its_splits_groups_and_domains(folders):
+    frame = listed(folders).assign(group=np.arange(90) // 2)
+    joined = pd.concat({"train": frame[~late(frame)], "test": frame[late(frame)]})
+    data = in_memory(joined.set_index(["group", "domain"], append=True), folders)
+    assert data.domains == DOMAINS and (data.splits == TEST).sum() == 36
+    assert len(set(data.groups)) == 45
+
+
+@pytest.mark.parametrize("names", [("PublicTest", "PrivateTest"), ("testA", "testB")])
+def test_several_tests_are_all_kept_from_training(folders, names):
+    frame = listed(folders)
+    frame["Usage"] = np.where(late(frame), names * 45, "Training")
+    assert marked(read(folders, frame), TEST) == LATE
+
+
+@pytest.mark.parametrize(
+    "column", [{"partition": [0, 1, 2] * 30}, {"use": ["train", "query", "gallery"] * 30}], ids=str
+)
+def test_splits_by_unknown_names_are_refused(folders, column):
+    with pytest.raises(dg.UserError, match="write those names"):
+        read(folders, listed(folders).assign(**column))
+
+
+def test_names_of_a_domain_and_a_split_at_once_are_refused_until_they_are_nested(folders):
+    rearrange("{domain}_{split}/{name}/{file}")(folders)
+    with pytest.raises(dg.UserError, match="seem to name domains and splits"):
+        read(folders)
+    flat = {folder.name: ImageFolder(folder) for folder in sorted(folders.iterdir())}
+    with pytest.raises(dg.UserError, match="nest them"):
+        in_memory(flat, folders)
+    data = in_memory({d: {s: flat[f"{d}_{s}"] for s in ("train", "val")} for d in DOMAINS}, folders)
+    assert data.domains == DOMAINS and (data.splits == VAL).sum() == 36
+
+
+def test_a_mappings_split_and_a_columns_must_agree(folders):
+    frame = listed(folders).assign(path=lambda f: f"{folders}/" + f.path, split="train")
+    with pytest.raises(dg.UserError, match="test has a column split that says otherwise"):
+        in_memory({"train": frame[~late(frame)], "test": frame[late(frame)]}, folders)
+
+
+def test_joined_datasets_keep_their_own_class_names(folders):
+    shutil.rmtree(folders / "photo/dog")
+    joined = ConcatDataset([ImageFolder(folders / "art"), ImageFolder(folders / "photo")])
+    data = in_memory(Subset(joined, range(5, 50)), folders)
+    assert data.classes == CLASSES and np.bincount(data.labels).tolist() == [15, 10, 20]
+
+
+def test_columns_of_marks_are_the_classes_only_if_nothing_else_may_be(folders):
+    frame = listed(folders)
+    marks = pd.get_dummies(frame.label.replace("dog", "train")).astype(int)
+    table = read(folders, frame[["path"]].join(marks))
+    assert (table.classes, table.splits) == (["cat", "fox", "train"], None)
+    frame = frame.rename(columns={"label": "diagnosis"}).assign(
+        male=[0, 1] * 45, female=[1, 0] * 45
+    )
+    with pytest.raises(dg.UserError, match="choose one with --label_column"):
+        read(folders, frame)
+
+
+def test_a_first_row_of_data_is_not_taken_for_headings(folders):
+    listed(folders).to_csv(file := folders / "labels.csv", index=False, header=False)
+    flags = SourceFlags(manifest=[file], path_column="art/cat/00.png", label_column="cat")
+    with pytest.raises(dg.UserError, match="has no headings"):
+        read_table("Manifest", None, flags)
+
+
+def test_ids_that_restart_are_found_in_the_folder_of_their_split(folders):
+    frame, files = listed(folders), []
+    for split, rows in {"train": frame[~late(frame)], "test": frame[late(frame)]}.items():
+        (folders / split).mkdir()
+        for number, path in enumerate(rows.path):
+            (folders / path).rename(folders / split / f"{number}.png")
+        files.append((f"{split}.csv", rows.assign(path=range(len(rows)))))
+    table = read(folders, *files)
+    assert [path.startswith("test/") for path in table.paths] == [s == TEST for s in table.splits]

@@ -87,8 +87,8 @@ def changed(row, **values):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (changed(3, label=" "), "the label is empty in labels.csv, row 5$"),
-        (changed(3, domain=""), "the domain is empty in labels.csv, row 5$"),
+        (changed(3, label=" "), "the label is empty in labels.csv, row 5; -1 marks"),
+        (changed(3, domain=""), "the domain is empty in labels.csv, row 5; -1 marks"),
         (changed(4, path="gone.png"), r"files are missing .* row 6 \(gone.png\)"),
         (changed(15, path="art/cat/00.png"), "has two labels in labels.csv, row 2 .*, row 17 "),
         (changed(1, path="art/cat/00.png", split="test"), "in two splits .* row 2 .*, row 3 "),
@@ -166,7 +166,7 @@ def test_a_grid_takes_a_manifest_and_tables_name_the_labels(folders, tmp_path, m
     monkeypatch.setattr(Task, "run", lambda task, slot: task.work())
     words = [str(folders / "grid.json"), "--output_dir", str(tmp_path / "runs"), "--device", "cpu"]
     assert sweeps(["launch", *words]) == 0
-    rows = collect(tmp_path / "runs").query("is_average")
+    rows = collect(tmp_path / "runs", selections=["iid"]).query("is_average")
     assert sorted(recipe["label_column"] for recipe in rows.recipe) == ["true_label", "worst"]
     assert set(rows.metric) == {"id"}
 

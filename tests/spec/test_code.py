@@ -144,6 +144,22 @@ def test_the_digest_follows_what_the_code_does_and_not_how_it_looks(notebook, ed
 
 
 @pytest.mark.parametrize(
+    ("cell", "call", "edit"),
+    [
+        ("import numpy as np\nf = np.sin", "f(1)", "f = np.cos"),
+        ("def f(): return f.weight\nf.weight = 1", "f()", "f.weight = 2"),
+        ("W = 1", "globals()['W']", "W = 2"),
+        ("import functools\nf = functools.singledispatch(abs)", "f(1)", "f.register(int, bin)"),
+    ],
+)
+def test_the_digest_follows_indirect_uses(notebook, cell, call, edit):
+    module = notebook(f"{cell}\ndef used(): return {call}")
+    before = digest(module.used)
+    notebook(edit)
+    assert digest(module.used) != before
+
+
+@pytest.mark.parametrize(
     "cell", ["SCALE = 2.0", "def helper(x): return -x", "Mine.strength = 4"], ids=str
 )
 def test_a_notebooks_edit_does_not_get_the_old_result(notebook, cell, tmp_path):

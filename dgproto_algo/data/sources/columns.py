@@ -11,6 +11,8 @@ from dgproto_algo.spec.flags import COLUMNS, SourceFlags
 from dgproto_algo.text import name_key
 
 UNLABELLED = "-1"
+_LABEL_LIKE = {"class", "category", "target", "diagnosis", "dx", "species", "labels", "y"}
+_SPLIT_LIKE = {"partition", "subset", "splits", "split id"}
 _TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 _ROWS_SEEN = 10_000  # of a spare column, to tell that it has too many values to be of use
 
@@ -44,13 +46,17 @@ def chosen_columns(frame: pd.DataFrame, flags: SourceFlags, origin: str) -> pd.D
         for heading, (_, column) in zip(headings, frame.items(), strict=True)
         if heading in spare and _has_few_values(column)
     }
+    has_label = "label" in chosen or any(name_key(heading) in _LABEL_LIKE for heading in spare)
+    may_be_one_hot = not (has_label or asked["label"])
+    if may_be_one_hot:  # before the splits, as a class may be called train
+        chosen |= _one_hot_label(few, exactly=True)
     if "split" in chosen:
         marked = _marked_split(asked["split"] or "split", chosen["split"])
         chosen["split"] = chosen["split"] if marked is None else marked
     elif not (asked["split"] or flags.first_rules):
         chosen |= _unnamed_split(few, origin)
-    if "label" not in chosen and not asked["label"]:
-        chosen |= _one_hot_label(few)
+    if may_be_one_hot and "label" not in chosen:
+        chosen |= _one_hot_label(few, exactly=False)
     for name, heading in asked.items():
         if name not in chosen and (name in ("path", "label") or heading not in (None, "none")):
             raise UserError(
@@ -100,7 +106,8 @@ def _unnamed_split(columns: dict[str, pd.Series], origin: str) -> dict[str, pd.S
     found = {}
     for heading, column in list(columns.items()):
         marked = _marked_split(heading, column)
-        if marked is not None or names_a_test(column.unique()):
+        is_named = name_key(heading) in _SPLIT_LIKE and column.nunique() > 1
+        if marked is not None or is_named or names_a_test(filter(None, column.unique())):
             found[heading] = column if marked is None else marked
             del columns[heading]
     if len(found) > 1:
@@ -110,13 +117,20 @@ def _unnamed_split(columns: dict[str, pd.Series], origin: str) -> dict[str, pd.S
     return {"split": found.popitem()[1]} if found else {}
 
 
-def _one_hot_label(columns: dict[str, pd.Series]) -> dict[str, pd.Series]:
-    """Read a column for each class. Several marks in a row become a list, which is refused."""
+def _one_hot_label(columns: dict[str, pd.Series], exactly: bool) -> dict[str, pd.Series]:
+    """Take out a column for each class, if most rows or ``exactly`` all have one mark.
+
+    Several marks in a row become a list, which is refused.
+    """
     marks = {heading: _as_truth(column) for heading, column in columns.items()}
     table = pd.DataFrame({heading: mark for heading, mark in marks.items() if mark is not None})
     counts = table.fillna(False).sum(axis=1)
     if len(table.columns) < 2 or (counts == 1).sum() <= len(table) / 2:
         return {}
+    if exactly and (counts != 1).any():
+        return {}
+    for heading in table:
+        del columns[heading]
     label = table.fillna(False).astype(bool).idxmax(axis=1).astype("string")
     label = label.mask(counts == 0, UNLABELLED).mask(counts > 1, '["several", "marks"]')
     return {"label": label.mask(table.isna().all(axis=1), "")}

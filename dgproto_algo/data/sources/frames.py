@@ -37,7 +37,7 @@ def checked_rows(
     frame = frame.reset_index(drop=True)
     for name in ("path", "label", "domain", "split"):
         if name in frame:
-            advice = _POOL if name == "split" else ""
+            advice = {"split": _POOL, "label": "; -1 marks an image as unlabelled"}.get(name, "")
             refuse_rows(frame, frame[name].fillna("") == "", f"the {name} is empty", advice=advice)
     frame = frame.fillna("")
     lists = [
@@ -54,7 +54,7 @@ def checked_rows(
     if "split" in frame:
         splits = frame.split.map({name: split_named(name) for name in frame.split.unique()})
         problem = f"the split is none of {', '.join(SPLITS)}"
-        refuse_rows(frame, splits.isna(), problem, "split", _POOL)
+        refuse_rows(frame, splits.isna(), problem, "split", f"; write those names{_POOL}")
         frame["split"] = splits.astype(int)
     elif flags.given_splits and not flags.first_rules:
         raise UserError(f"--given_splits has no effect: {root.name} and its paths name no splits")

@@ -10,7 +10,14 @@ import pandas as pd
 from dgproto_algo.caveats import caveat
 from dgproto_algo.data.sources.files import Folder, Scan
 from dgproto_algo.data.sources.frames import folder_order, table_of
-from dgproto_algo.data.table import ONE_DOMAIN, TRAIN, ImageTable, names_a_test, split_named
+from dgproto_algo.data.table import (
+    ONE_DOMAIN,
+    TRAIN,
+    ImageTable,
+    names_a_test,
+    refuse_domains_in_splits,
+    split_named,
+)
 from dgproto_algo.errors import UserError, some, warn
 from dgproto_algo.spec.catalog import DATASETS
 from dgproto_algo.spec.flags import SourceFlags
@@ -129,7 +136,7 @@ def _stated_domains(root: Folder, levels: list[str]) -> Domains:
         names = _spellings(below) if level == "domain" else {}
         for folder in below if level == "split" else ():
             if split_named(folder.name) is None:
-                raise UserError(f"--layout: {folder.path} is no train, val or test folder")
+                raise UserError(f"--layout: name {folder.path} for train, val or test")
         places = [
             (
                 folder,
@@ -241,6 +248,8 @@ class _Tree:
                     "move it into one of them or, if those are no splits, name the levels of "
                     "folders, as in --layout domain/class"
                 )
+            advice = "arrange them as <domain>/<split> or, to join them, pass --layout"
+            refuse_domains_in_splits([folder.name for folder in splits], advice)
         elif self._are_splits(parent):
             splits = parent.folders
         else:

@@ -30,7 +30,8 @@ def read_manifests(dataset: str, data_dir: str | None, flags: SourceFlags) -> Im
     base, frames = Path(data_dir).expanduser() if data_dir else common, []
     for file in files:
         rows = read_manifest(file, flags).assign(origin=str(file.relative_to(common)))
-        frames.append(located(rows, base, [base, file.parent] if data_dir else [file.parent, base]))
+        starts = [base, file.parent] if data_dir else [file.parent, base]
+        frames.append(located(rows, base, starts, _split_of(file.stem, flags)))
     if len(files) > 1 and flags.split_column != "none":
         frames = _with_splits_of_names(frames, [file.relative_to(common) for file in files], flags)
     frame = pd.concat(frames, ignore_index=True)
@@ -112,8 +113,11 @@ def _headings_at(rows: Iterable[Sequence[object]], flags: SourceFlags) -> int | 
 def _below_headings(cells: pd.DataFrame, above: int, flags: SourceFlags, name: str) -> pd.DataFrame:
     """``cells`` starts with the headings, which have ``above`` rows over them, or else is data."""
     first = cells.iloc[0].fillna("")
+    suffixes = set(re.findall(r"\.\w+", " ".join(first).lower()))
     if len(first) == 2 and Path(first.iloc[0]).suffix.lower() in IMAGE_SUFFIXES:
         rows, above = cells.set_axis(["path", "label"], axis=1), above - 1
+    elif not (suffixes.isdisjoint(IMAGE_SUFFIXES) or flags.first_rules):
+        raise UserError(f"{name} has no headings; add a first row that names path and label")
     else:
         rows = cells.iloc[1:].set_axis(first, axis=1)
     return chosen_columns(rows.set_axis(range(above + 2, above + 2 + len(rows))), flags, name)

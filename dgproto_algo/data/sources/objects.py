@@ -1,5 +1,6 @@
 """Data that a program holds: a DataFrame, a Hugging Face dataset, or torch datasets by domain."""
 
+import bisect
 import dataclasses
 import hashlib
 import os
@@ -18,7 +19,7 @@ from dgproto_algo.data.pixels import Survey
 from dgproto_algo.data.sources.columns import UNLABELLED, chosen_columns
 from dgproto_algo.data.sources.frames import checked_rows, table_of
 from dgproto_algo.data.sources.paths import located
-from dgproto_algo.data.table import ImageTable, names_a_test, split_named
+from dgproto_algo.data.table import ImageTable, names_a_test, refuse_domains_in_splits, split_named
 from dgproto_algo.errors import UserError
 from dgproto_algo.hparams.spec import plain
 from dgproto_algo.spec.flags import SourceFlags
@@ -40,10 +41,20 @@ class _Reordered:
 def table_of_paths(
     frame: pd.DataFrame, dataset: str, data_dir: str | None, flags: SourceFlags
 ) -> ImageTable:
-    columns = chosen_columns(frame.reset_index(drop=True), flags, "the DataFrame")
+    columns = chosen_columns(_with_index(frame, flags), flags, "the DataFrame")
     base, root = Path(data_dir or ".").expanduser(), Path("the DataFrame")
     rows = checked_rows(located(columns, base, [base]), flags, root, base)
     return table_of(rows, dataset, flags, base=base, root=root)
+
+
+def _with_index(frame: pd.DataFrame, flags: SourceFlags) -> pd.DataFrame:
+    """Make columns of an index that may hold splits, groups or domains."""
+    levels = [
+        level
+        for level, name in enumerate(frame.index.names)
+        if name not in frame and (name or level < frame.index.nlevels - 1) and not flags.first_rules
+    ]
+    return (frame.reset_index(levels) if levels else frame).reset_index(drop=True)
 
 
 def has_paths(source: Any, flags: SourceFlags) -> bool:
@@ -60,19 +71,18 @@ def read_objects(
     source: Any, dataset: str, flags: SourceFlags, how: Decoding
 ) -> tuple[ImageTable, Pixels, Survey]:
     """Read every image once, into a temporary file. Classes are matched by name across domains."""
-    parts = source if isinstance(source, Mapping) else {None: source}
-    if not parts or not all(hasattr(part, "__len__") and len(part) for part in parts.values()):
+    parts = list(_parts(source, flags, {}))
+    if not parts or not all(hasattr(part, "__len__") and len(part) for _, part in parts):
         raise UserError(
             "dataset must be a name, a DataFrame, a Hugging Face dataset, or a mapping of domain "
             "names to datasets of (image, label) pairs, none of them empty"
         )
     with tempfile.TemporaryFile() as file:
-        shape = sum(map(len, parts.values())), how.side, how.side, 3
+        shape = sum(len(part) for _, part in parts), how.side, how.side, 3
         pixels = np.memmap(file, np.uint8, "w+", shape=shape)
     decoded: list[Decoded] = []
     frames, classes = [], []
     other_columns = dataclasses.replace(flags, path_column=None)
-    key = _meaning_of_keys(list(map(str, parts)), flags)
 
     def read(name: object, images: Iterable[Any]) -> None:
         for index, image in enumerate(images):
@@ -80,24 +90,26 @@ def read_objects(
             pixels[len(decoded)] = 0 if found.pixels is None else found.pixels
             decoded.append(dataclasses.replace(found, pixels=None))
 
-    for name, part in parts.items():
-        start = len(decoded)
+    for keys, part in parts:
+        start, name = len(decoded), "/".join(keys.values())
         if isinstance(part, pd.DataFrame) or hasattr(part, "features"):
             frame, images, names = _from_columns(part, flags)
             read(name, images)
         else:
             labels: list[Any] = []
-            read(name, _images_of(part, labels))
+            read(name, _images_of(part, labels, flags))
             if _decoded(part[0][0], how, "").digest != decoded[start].digest:
                 raise UserError(f"{name or 'the dataset'} has a random transform; leave it out")
             frame, names = pd.DataFrame({"label": labels}), _class_names(part) or ()
         frame = frame.assign(path=[str(start + index) for index in range(len(frame))])
-        if name is not None and key not in frame:
-            frame[key] = str(name)
+        stated = {*map(str, frame.get("split", ())), keys["split"]} if "split" in keys else ()
+        if len({*map(split_named, stated)}) > 1 and not flags.first_rules:
+            raise UserError(f"{name} has a column split that says otherwise; drop it")
+        frame = frame.assign(**{key: value for key, value in keys.items() if key not in frame})
         frames.append(chosen_columns(frame, other_columns, str(name or "the dataset")))
         classes += [str(each) for each in names if str(each) not in classes]
     frame = pd.concat(frames, ignore_index=True)
-    domains = list(map(str, parts)) if key == "domain" and None not in parts else ()
+    domains = list(dict.fromkeys(keys["domain"] for keys, _ in parts if "domain" in keys))
     root = Path("the dataset")
     rows = checked_rows(frame, flags, root, base=None)
     table = table_of(rows, dataset, flags, base=Path(), root=root, classes=classes, domains=domains)
@@ -112,6 +124,19 @@ def read_objects(
     return table, _Reordered(pixels, np.array(readable, dtype=np.int64)), survey
 
 
+def _parts(
+    source: Any, flags: SourceFlags, keys: dict[str, str]
+) -> Iterator[tuple[dict[str, str], Any]]:
+    """Yield each dataset in nested mappings, with the domain and the split that lead to it."""
+    if not isinstance(source, Mapping):
+        yield keys, source
+        return
+    if (meaning := _meaning_of_keys(list(map(str, source)), flags)) in keys:
+        raise UserError(f"the dataset has {meaning}s within {meaning}s; keep one level of them")
+    for name, part in source.items():
+        yield from _parts(part, flags, keys | {meaning: str(name)})
+
+
 def _meaning_of_keys(keys: list[str], flags: SourceFlags) -> str:
     others = [key for key in keys if split_named(key, flags.first_rules) is None]
     if others and names_a_test(keys) and not (flags.split_column == "none" or flags.first_rules):
@@ -119,6 +144,8 @@ def _meaning_of_keys(keys: list[str], flags: SourceFlags) -> str:
             f"the dataset's keys name splits, but {', '.join(others)} is none; put it into one of "
             'them or, if the keys are domains, pass split_column="none"'
         )
+    if not (others or flags.first_rules):
+        refuse_domains_in_splits(keys, 'nest them, as in {"studio": {"train": ..., "test": ...}}')
     return "domain" if others else "split"
 
 
@@ -132,7 +159,7 @@ def _from_columns(
     if (column := next((name for name in wanted if name in headings), None)) is None:
         raise UserError(f"the dataset has no column {wanted[0]}; choose one with path_column")
     if in_pandas:
-        return part.drop(columns=column).reset_index(drop=True), part[column], ()
+        return _with_index(part.drop(columns=column), flags), part[column], ()
     part = part.with_format(None)
     frame = part.remove_columns(column).to_pandas()
     names = {name: f.names for name, f in part.features.items() if hasattr(f, "names")}
@@ -143,10 +170,10 @@ def _from_columns(
     return frame, images, names.get(flags.label_column or "label", ())
 
 
-def _images_of(dataset: Any, labels: list[Any]) -> Iterator[Any]:
+def _images_of(dataset: Any, labels: list[Any], flags: SourceFlags) -> Iterator[Any]:
     """Yield the images, and append their labels."""
-    classes = _class_names(dataset)
     for index in range(len(dataset)):
+        classes = _class_names(dataset if flags.first_rules else _holder(dataset, index))
         item = dataset[index]
         if not isinstance(item, tuple | list) or not isinstance(plain(item[1]), int | float | str):
             raise UserError(f"item {index} of a dataset is not an image with one label")
@@ -155,6 +182,18 @@ def _images_of(dataset: Any, labels: list[Any]) -> Iterator[Any]:
             classes[label] if classes and isinstance(label, int) and label >= 0 else label
         )
         yield item[0]
+
+
+def _holder(dataset: Any, index: int) -> Any:
+    """Return the dataset from which a ``Subset`` or a ``ConcatDataset`` takes this item."""
+    if hasattr(dataset, "classes"):
+        return dataset
+    if hasattr(dataset, "cumulative_sizes"):
+        at = bisect.bisect_right(dataset.cumulative_sizes, index)
+        return _holder(dataset.datasets[at], index - [0, *dataset.cumulative_sizes][at])
+    if hasattr(dataset, "indices") and hasattr(dataset, "dataset"):
+        return _holder(dataset.dataset, int(dataset.indices[index]))
+    return dataset
 
 
 def _class_names(dataset: Any) -> Any:

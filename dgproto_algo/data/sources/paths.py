@@ -25,11 +25,13 @@ def exist(paths: list[str], base: Path) -> list[bool]:
     return [os.path.isfile(os.path.join(folder, path)) for path in paths]  # noqa: PTH113, PTH118
 
 
-def located(rows: pd.DataFrame, base: Path, starts: list[Path]) -> pd.DataFrame:
+def located(
+    rows: pd.DataFrame, base: Path, starts: list[Path], split: str | None = None
+) -> pd.DataFrame:
     """Return one table's rows with paths from ``base``. They may begin at any of ``starts``.
 
     The files are searched for only if none is where the table says. So a file that is really
-    missing is never replaced by a namesake.
+    missing is never replaced by a namesake. Of several, those in the table's ``split`` fit best.
     """
     refuse_rows(rows, rows.path == "", "the path is empty")
     paths = [relative_path(path, base) for path in rows.path.tolist()]
@@ -44,7 +46,10 @@ def located(rows: pd.DataFrame, base: Path, starts: list[Path]) -> pd.DataFrame:
     for file in Scan(base).folder().all_images():
         for spelling in {file, posixpath.splitext(file)[0]}:
             by_name[posixpath.basename(spelling)].append((spelling, file))
+    paths = [path.replace("?d=", "") for path in paths]  # as Label Studio serves local files
     fits = [_fitting(path, by_name[posixpath.basename(path)]) for path in paths]
+    if split:
+        fits = [[file for file in fit if _lies_in(split, file)] or fit for fit in fits]
     rows = rows.assign(
         given=paths, path=[(fit or [p])[0] for fit, p in zip(fits, paths, strict=True)]
     )
@@ -53,6 +58,10 @@ def located(rows: pd.DataFrame, base: Path, starts: list[Path]) -> pd.DataFrame:
     problem = f"a path does not fit just one file below {base} (see --data_dir)"
     refuse_rows(rows, unclear, problem, "given")
     return rows.drop(columns="given")
+
+
+def _lies_in(split: str, file: str) -> bool:
+    return split_named(split) in map(split_named, file.split("/")[:-1])
 
 
 def _fitting(path: str, namesakes: list[tuple[str, str]]) -> list[str]:
