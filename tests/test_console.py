@@ -13,7 +13,7 @@ from tests.support import train
 
 def test_piped_output_is_whole_plain_lines(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("dgproto_algo.progress._LINE_SECONDS", 0, raising=False)
-    train(tmp_path)
+    train(tmp_path, {"swad": False})  # which finds no valley in six steps, and warns
     errors = capsys.readouterr().err
     assert "\r" not in errors and "\x1b" not in errors and errors.endswith("\n")
     assert all(re.fullmatch(r"Training: \d/6 \[[ -~]*\]", line) for line in errors.splitlines())

@@ -90,9 +90,10 @@ def resolve_run(
     else:
         values = borrowed.resolve(flags, overrides)
     declared = declared_now(flags.algorithm, flags.dataset)
-    if values["swad"] and (values["noisy_val"] or flags.manifest):  # no benchmark's clean labels
+    if values["noisy_val"] or flags.manifest:  # a benchmark's validation labels may then be wrong
         declared["defaults"]["swad_loss"] = "error"
-        values["swad_loss"] = overrides.get("swad_loss", "error")
+        if not (values["swad"] and "swad_loss" in overrides):
+            values["swad_loss"] = "error"
     return RunSpec(**vars(flags), hparams=values, overrides=overrides, declared=declared)
 
 

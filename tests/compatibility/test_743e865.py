@@ -52,6 +52,7 @@ def test_its_sweep_ends_as_it_began(capsys):
     assert list(map(contents, finished)) == before
     for file in (files := list(Path("expected").glob("*.safetensors"))):
         logits = load_file(Path("sweep", file.stem, "logits.safetensors"))
+        logits = {name: each for name, each in logits.items() if "given" not in name}
         assert_close(logits, load_file(file), atol=1e-4, rtol=1e-4)
     table = collect("sweep", selections=["swad"]).query("is_average and metric == 'ood'")
     assert len(files) == 3 and list(table.label) == ["ERM", "Smoothed"] and table.n.all()

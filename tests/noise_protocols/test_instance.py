@@ -62,7 +62,7 @@ def test_generated_data_takes_it_too(tmp_path):
 
 def test_each_domain_gets_the_draw_of_its_own_rate(options, tmp_path):
     def changed(name, rate):
-        hparams = {"noise_type": "pair", "noise_rate": rate}
+        hparams = {"noise_type": "pair", "noise_rate": rate, "swad": False}
         assert not train(tmp_path / name, hparams, test_envs="none", **options)["caveats"]
         return read_csv(tmp_path / name / "noise.csv")
 

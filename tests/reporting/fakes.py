@@ -33,7 +33,13 @@ def write_run(folder, spec, ood=0.5, val=0.5, **summary):
 def ours(root, env=0, trial=0, hparams=(), ood=0.5, val=0.5, summary=(), **flags):
     flags = {"dataset": "Debug28", "test_envs": [env], "trial_seed": trial} | flags
     folder = root / f"run{next(_numbers)}"
-    return write_run(folder, resolve_run(hparams=dict(hparams), **flags), ood, val, **dict(summary))
+    return write_run(
+        folder,
+        resolve_run(hparams={"swad": False} | dict(hparams), **flags),
+        ood,
+        val,
+        **dict(summary),
+    )
 
 
 def whole_trial(root, trial=0, **options):

@@ -29,7 +29,7 @@ def printed(capsys, root, *words):
 
 
 def test_an_average_that_never_began_is_noted_in_every_format(tmp_path, capsys):
-    summary = train(tmp_path / "run", {"eoa": True})
+    summary = train(tmp_path / "run", {"eoa": True, "swad": False})
     assert "Note: the run ended before eoa_start" in capsys.readouterr().out
     assert "is the last model" in summary["caveats"][0]["text"]
     printed(capsys, tmp_path / "run", "--output", tmp_path / "a.runs.jsonl")
@@ -49,10 +49,11 @@ def test_cleaning_that_could_not_judge_is_noted_even_after_a_stop(tmp_path, monk
 
 
 def test_noise_that_changes_no_label_shows_its_real_rate(tmp_path, capsys):
+    shades = iter(range(256))
     for name in (f"{domain}/{label}" for domain in "ab" for label in range(8)):
         (tmp_path / "data" / name).mkdir(parents=True)
         for index in range(5):
-            Image.new("L", (4, 4), index).save(tmp_path / "data" / name / f"{index}.png")
+            Image.new("L", (4, 4), next(shades)).save(tmp_path / "data" / name / f"{index}.png")
     options = {"dataset": "Folders", "data_dir": tmp_path / "data", "steps": 1}
     train(tmp_path / "runs" / "clean", **options)
     summary = train(tmp_path / "runs" / "noisy", NOISE | {"noise_rate": 0.1}, **options)

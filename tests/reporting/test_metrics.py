@@ -80,7 +80,7 @@ def test_the_confusion_matrix_adds_runs_up(runs, tmp_path, monkeypatch):
     drawn, draw = [], plots.confusion_figure
     monkeypatch.setattr(plots, "confusion_figure", lambda *a: drawn.append(a[0]) or draw(*a))
     words = [str(runs / "0"), str(runs / "1"), "--output", str(tmp_path / "confusion.png")]
-    assert main(["plot", "confusion", *words]) == 0
+    assert main(["plot", "confusion", *words, "--selection", "iid"]) == 0
     assert (drawn[0] == sum(confusion_matrix(*pairs(runs / n, "in")[0]) for n in "01")).all()
 
 

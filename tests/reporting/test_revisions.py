@@ -74,9 +74,9 @@ def test_a_run_records_the_revisions_of_what_it_uses(tmp_path, monkeypatch):
     monkeypatch.setattr(ERM, "revision", 2)
     monkeypatch.setitem(REGISTERED, "symm_exc", NoiseType(REGISTERED["symm_exc"].corrupt, 3))
     monkeypatch.setattr("dgproto_algo.training.callbacks.cleaner.Cleaner.revision", 4)
-    assert train(tmp_path / "plain", steps=1)["revisions"] == {"algorithm": [2]}
+    assert train(tmp_path / "plain", steps=1)["revisions"] == {"algorithm": [2], "swad": [1]}
     summary = train(tmp_path / "all", CLEANED, steps=1)
-    assert summary["revisions"] == {"algorithm": [2], "noise": [3], "judge": [4]}
+    assert summary["revisions"] == {"algorithm": [2], "noise": [3], "judge": [4], "swad": [1]}
 
 
 @pytest.mark.parametrize("saved", [True, False])
@@ -87,7 +87,7 @@ def test_resuming_under_another_revision_is_mixed(saved, tmp_path, monkeypatch):
     if not saved:  # then it starts over
         (tmp_path / "resume.safetensors").unlink()
     monkeypatch.setattr(ERM, "revision", 2, raising=False)
-    assert train(tmp_path)["revisions"] == {"algorithm": [1, 2] if saved else [2]}
+    assert train(tmp_path)["revisions"]["algorithm"] == ([1, 2] if saved else [2])
     (row,) = rows(tmp_path).itertuples()
     assert ("mixed" in row.label) == ("mixed" in " ".join(row.caveats)) == saved
 

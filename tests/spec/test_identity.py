@@ -39,7 +39,7 @@ RUNS = {
     "hparams_seed": (0, 1),
     "seed": (0, 1),
     "eval_all": (None, True),
-    ".swad": (None, True),
+    ".swad": (False, True),
 }
 NOTHING = {
     "data_dir": ("/here", "/there"),

@@ -313,7 +313,7 @@ def test_slurms_warning_signal_saves_and_hands_back_a_job_that_resumes(unbroken,
 
 def test_an_ensemble_follows_its_retrained_members(tmp_path, monkeypatch, capsys):
     def run(command):
-        short = ["--steps", "20", "--hparams", '{"batch_size": 8, "eoa_start": 50}']
+        short = ["--steps", "20", "--hparams", '{"batch_size": 8, "eoa_start": 100}']
         assert main(words(command, tmp_path, "--jobs", "1", *short)) == 0
         return capsys.readouterr().out
 

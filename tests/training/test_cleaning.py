@@ -71,7 +71,7 @@ def test_labels_are_judged_before_they_can_be_memorised(pretrained, steps, expec
 
 
 def test_a_frozen_backbone_judges_once(options, tmp_path):
-    frozen = CLEANING | {"freeze_until": "all"}
+    frozen = CLEANING | {"freeze_until": "all", "clean_rounds": 4}
     found = (summary := train(tmp_path, frozen, **options))["cleaning"]
     assert [each["step"] for each in found["rounds"]] == [0] and found["f1"] > 0.8
     assert train(tmp_path, frozen | {"clean_rounds": 3}, **options) == summary  # the same run

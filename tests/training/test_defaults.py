@@ -72,8 +72,10 @@ def test_fixes_to_the_tests_alone_leave_the_accuracy_on_given_labels(folders, tm
         assert found["ood_given_acc"] == before[name]["ood_acc"] != found["ood_acc"]
         assert found["id_given_acc"] == before[name]["id_acc"]
     assert "OOD, as given" in capsys.readouterr().out
-    table = collect(tmp_path / "after", selections=["iid"]).query("is_average").set_index("metric")
-    assert table["mean"]["ood_given"] == pytest.approx(100 * before["iid"]["ood_acc"])
+    table = collect(tmp_path / "after", selections=["iid"]).query("domain == 'art'")
+    assert table.set_index("metric")["mean"]["ood_given"] == pytest.approx(
+        100 * before["iid"]["ood_acc"]
+    )
 
 
 def test_adapters_in_a_frozen_backbone_train_as_without_the_cache(folders, tmp_path, capsys):

@@ -118,7 +118,8 @@ def test_another_decoder_shares_neither_pixels_nor_features(options, tmp_path, m
     for module in ("data.pixels", "training.features"):
         monkeypatch.setattr(f"dgproto_algo.{module}.DECODING", (1, "other"), raising=False)
     train(tmp_path / "second", FROZEN, steps=1, **options)
-    assert len(entries(options)) == len(list(options["cache_dir"].glob("images/*"))) == 2
+    assert len(entries(options)) == 2
+    assert len(list(options["cache_dir"].glob("images/*"))) == 3  # with the first's thumbnails
 
 
 def test_a_resumed_run_takes_features_from_its_saved_layers(options, tmp_path, monkeypatch):

@@ -36,7 +36,7 @@ def test_it_is_the_command_and_leaves_the_process_as_it_was(tmp_path):
 
 def test_threads_get_the_results_and_the_logs_of_runs_by_themselves(tmp_path):
     def run(name):
-        flags = FLAGS | {"seed": int(name[-1]), "hparams": {"batch_size": 4, "resnet_dropout": 0.5}}
+        flags = FLAGS | {"seed": int(name[-1]), "hparams": {"batch_size": 4}, "algorithm": "Mixup"}
         return dg.train(output_dir=tmp_path / name, **flags).summary["selections"]
 
     stdout = sys.stdout

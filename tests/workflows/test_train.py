@@ -37,6 +37,7 @@ def test_reported_figures_are_those_of_the_saved_models_on_true_labels(run):
         return (logits.argmax(1).numpy() == data.labels[indices]).mean()
 
     weights = {"iid": load_file(folder / "selected.safetensors"), "last": saved["model_dict"]}
+    weights["swad"] = load_file(folder / "swad.safetensors")
     for name, found in summary["selections"].items():
         model.load_state_dict(weights[name])
         assert found["ood_acc"] == accuracy(1, "in")
@@ -102,7 +103,7 @@ def test_checkpoints_score_only_validation_unless_asked(tmp_path, monkeypatch):
 
     monkeypatch.setattr(Evaluator, "score", score)
     quick = train(tmp_path / "quick", dataset="Debug28")
-    assert calls[:4] == [{"val"}] * 4 and len(calls) <= 6
+    assert calls[:4] == [{"val"}] * 4 and len(calls) <= 7
     assert train(tmp_path, dataset="Debug28", eval_all=True)["selections"] == quick["selections"]
     records = read_lines(tmp_path / "results.jsonl")
     assert [record["step"] for record in records] == [0, 2, 4, 5]
