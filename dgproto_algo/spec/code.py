@@ -170,11 +170,11 @@ class _Walk:
         wanted = None if "getattr" in names else names
         return normal_form(code), defaults, self._members(function, used, wanted)
 
-    def _imported(self, function: FunctionType, name: str, members: Any, level: int) -> Any:
+    def _imported(self, function: Any, name: str, members: Any, level: int) -> Any:
         """Return what an import within a function gives, unless that is a library."""
         with contextlib.suppress(Exception):  # the run meets it again, if it comes to that line
             if level or self.is_users(name):
-                load = function.__builtins__["__import__"]  # type: ignore[attr-defined]
+                load = function.__builtins__["__import__"]
                 return load(name, function.__globals__, None, members, level)
         return None
 
