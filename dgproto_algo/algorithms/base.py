@@ -26,14 +26,12 @@ class Trainable(nn.Module):
     """All that the runner asks of a model, besides a :class:`Backbone` among its modules.
 
     Attributes:
-        resumable: whether its state dict and ``optimizer`` hold all of its state.
         batch_dependent: whether an image's prediction may depend on the rest of its batch.
         needs_images: whether it works on pixels or inside the backbone, so that the frozen
             stages' output cannot be computed once and for all.
         unlabeled: under ``--task domain_adaptation``, this step's images of each target domain.
     """
 
-    resumable: ClassVar[bool] = True
     batch_dependent: ClassVar[bool] = False
     needs_images: ClassVar[bool] = True
     input_shape: tuple[int, ...]

@@ -31,8 +31,8 @@ def run(args: argparse.Namespace) -> None:
     print(f"Using the {model.selection} model of {args.run}", file=sys.stderr)
     if model.batch_dependent:
         warn(
-            f"{model.algorithm.name}'s prediction for an image depends on the others given with "
-            "it, unless the class sets batch_dependent = False"
+            f"{model.algorithm.name}'s prediction for an image may depend on the others given "
+            "with it, unless the class sets batch_dependent = False"
         )
     faults: dict[str, str] = {}
 

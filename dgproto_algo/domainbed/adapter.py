@@ -2,9 +2,12 @@
 
 import contextlib
 import copy
+import functools
+import inspect
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +15,7 @@ from torch import Tensor, nn
 from dgproto_algo.algorithms.base import Terms, Trainable
 from dgproto_algo.algorithms.batch import Batch
 from dgproto_algo.backbones import Backbone, build_backbone, pool, starts_pretrained
+from dgproto_algo.domainbed.keys import check_run
 from dgproto_algo.errors import UserError
 from dgproto_algo.hparams.spec import Hparams
 
@@ -29,6 +33,25 @@ class Featurizer(nn.Module):
         return self.activation(self.dropout(pool(self.backbone(x))))
 
 
+def _repairs(theirs: type) -> dict[str, Any]:
+    """Return the methods of ``Tensor`` to replace while the class's code runs."""
+    backward = Tensor.backward
+
+    def stay(tensor: Tensor, *_: Any, **__: Any) -> Tensor:
+        return tensor
+
+    def whole_backward(loss: Tensor, *arguments: Any, inputs: Any = None, **options: Any) -> None:
+        backward(loss, *arguments, **options)
+
+    methods: dict[str, Any] = {}
+    if not torch.accelerator.is_available():
+        methods["cuda"] = stay  # RDM and TRM call it on any machine
+    if any(base.__name__ == "Fishr" for base in theirs.__mro__):
+        # Since 1.4, BackPACK misses a layer whose input gets no gradient. Fishr discards the rest.
+        methods["backward"] = whole_backward
+    return methods
+
+
 def adapted(theirs: Any) -> type:
     from domainbed import networks
 
@@ -44,13 +67,16 @@ def adapted(theirs: Any) -> type:
 
     # URM also checks that its featurizer is of one of DomainBed's classes.
     ours: dict[str, Any] = {"Featurizer": featurizer, "ResNet": Featurizer}
+    repairs = _repairs(theirs)
 
     @contextlib.contextmanager
     def our_networks() -> Iterator[None]:
-        original = {name: getattr(networks, name) for name in ours}
-        vars(networks).update(ours)
         try:
-            yield
+            with contextlib.ExitStack() as patches:
+                patches.enter_context(mock.patch.multiple(networks, **ours))
+                for name, method in repairs.items():
+                    patches.enter_context(mock.patch.object(Tensor, name, method))
+                yield
         except (AssertionError, RuntimeError) as error:
             if "backpack" in str(error):
                 raise UserError(
@@ -58,14 +84,21 @@ def adapted(theirs: Any) -> type:
                 ) from error
             if not torch.cuda.is_available() and re.search("CUDA|NVIDIA", str(error)):
                 raise UserError(f"DomainBed's {theirs.__name__} only runs on a GPU") from error
+            if "does not require grad" in str(error):
+                raise UserError(
+                    f"DomainBed's {theirs.__name__} needs every weight's gradient; "
+                    "drop freeze_until"
+                ) from error
             raise
-        finally:
-            vars(networks).update(original)
 
     class Adapted(theirs, Trainable):
+        name = theirs.__name__
         code_of = theirs  # which identifies its runs
-        resumable = False  # its state lies in attributes that we cannot know
         batch_dependent = True  # for all we know
+
+        check_run = staticmethod(functools.partial(check_run, theirs))
+        if "mode" not in inspect.signature(theirs.train).parameters:  # as TRM's
+            train, eval = nn.Module.train, nn.Module.eval
 
         def __init__(self, *arguments: Any) -> None:
             with our_networks():

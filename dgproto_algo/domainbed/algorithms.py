@@ -6,9 +6,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from dgproto_algo.caveats import caveat
 from dgproto_algo.domainbed import script
-from dgproto_algo.errors import UserError, warn
+from dgproto_algo.errors import UserError
 from dgproto_algo.hparams.spec import Hparams
 from dgproto_algo.spec.catalog import ALGORITHMS
 from dgproto_algo.spec.plugins import is_built_in
@@ -61,9 +60,9 @@ def _derive(ours: Any, module: ModuleType) -> type:
             self.prepare(*script.run_size())
             self.warn_of_idle_losses()
             if (self.featurizer.mean, self.featurizer.std) != (Backbone.mean, Backbone.std):
-                caveat(
+                raise UserError(
                     "DomainBed's loop normalises photographs as for ImageNet, which these weights "
-                    "do not expect; `dgproto train` follows the backbone"
+                    "do not expect; run `dgproto train` with the same flags"
                 )
 
     members = {"__init__": __init__, "__module__": module.__name__, "__doc__": ours.__doc__}
@@ -79,7 +78,9 @@ def _follow(input_shape: Sequence[int], hparams: Hparams) -> Hparams:
         raise UserError("our algorithms do not take DomainBed's vit key; name a backbone instead")
     followed["backbone"] = name = domainbed_backbone(input_shape[-1], hparams)
     if name.endswith("ram_in1k") and hparams.get("resnet18"):
-        warn('as in DomainBed, resnet18 gives a ResNet-50 unless you add "resnet50_augmix": false')
+        raise UserError(
+            'in DomainBed, resnet18 gives a ResNet-50 unless you add "resnet50_augmix": false'
+        )
     if name.endswith("tv_in1k") and hparams.get("pretrained", True) and not hparams.get("weights"):
         followed["weights"] = str(_torchvision_file(name.partition(".")[0]))
     return followed

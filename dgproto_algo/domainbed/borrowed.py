@@ -19,7 +19,7 @@ _THEIR_BACKBONE_KEYS = ("vit", "dinov2", "vit_attn_tune")
 
 def algorithm(name: str) -> type:
     """Return the checkout's class of this name, adapted to our runner."""
-    algorithms = _checkout_algorithms()
+    algorithms = checkout_algorithms()
     if algorithms is None:
         error = unknown("algorithm", name, ALGORITHMS)
         if nearest(name, ALGORITHMS, cutoff=0.8):
@@ -50,7 +50,7 @@ def _their_values(name: str, dataset: str, seed: int | None) -> Hparams:
     return default_hparams(name, like) if seed is None else random_hparams(name, like, seed)
 
 
-def _checkout_algorithms() -> ModuleType | None:
+def checkout_algorithms() -> ModuleType | None:
     """Import them from the path, or else from ``DOMAINBED_DIR`` or the working directory."""
     spec = find_spec("domainbed")
     if not (spec and is_checkout(spec.submodule_search_locations)):

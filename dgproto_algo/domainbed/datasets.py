@@ -4,7 +4,7 @@ import functools
 from types import ModuleType
 from typing import Any
 
-from dgproto_algo.domainbed import noise, script
+from dgproto_algo.domainbed import collector, noise, script
 from dgproto_algo.domainbed.classes import check_classes
 from dgproto_algo.hparams.spec import Hparams, Scope
 from dgproto_algo.spec.catalog import DATASETS
@@ -19,6 +19,8 @@ def extend(module: ModuleType) -> None:
         # Its collector drops the datasets that it does not list, but its sweep runs them all.
         if script.running("collect_results"):
             module.DATASETS.append("RotatedDigits")
+    if script.running("collect_results") or script.running("list_top_hparams"):
+        collector.patch_grouping()
     noise.patch_split()
     classes = [base]
     for member in classes:  # the list grows

@@ -3,8 +3,10 @@
 import argparse
 import contextlib
 import json
+import re
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -84,8 +86,8 @@ def _check_run(args: argparse.Namespace, registered: Mapping[str, Any]) -> None:
     by_plugin = (info := DATASETS.get(args.dataset)) and info.load
     if not (is_ours(args.algorithm) or ours_given or args.dataset == "RotatedDigits" or by_plugin):
         for name in strangers:
-            if match := nearest(name, our_keys, cutoff=0.8):
-                warn(f"{name!r} in --hparams has no effect; did you mean {match!r}?")
+            if (match := nearest(name, our_keys, cutoff=0.8)) and not _in_checkout(name):
+                raise UserError(f"nothing reads {name!r} in --hparams; did you mean {match!r}?")
         return
     script.claim_run(args)
     if is_ours(args.algorithm):
@@ -101,6 +103,14 @@ def _check_run(args: argparse.Namespace, registered: Mapping[str, Any]) -> None:
     ignored = ours_given - {*hparams_of(args.algorithm)}
     args.dgproto["declared"] = declared_now(args.algorithm, args.dataset, ignored)
     print(f"Harness: DomainBed's own loop, with the dgproto {__version__} plugin")
+
+
+def _in_checkout(key: str) -> bool:
+    """Say whether its code names the key, as that of another algorithm in a sweep does."""
+    quoted = re.compile(f"[\"']{re.escape(key)}[\"']")
+    folders = map(Path, sys.modules["domainbed"].__path__)
+    files = [file for at in folders for file in (*at.glob("*.py"), *at.glob("*/*.py"))]
+    return any(quoted.search(file.read_text("utf-8", "replace")) for file in files)
 
 
 def _hparams_flags() -> list[str]:

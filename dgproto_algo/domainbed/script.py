@@ -28,7 +28,7 @@ def train_args() -> argparse.Namespace | None:
 
 def take_plugin_flags() -> None:
     """Load ``--plugin``, and hide it from the script. A sweep's children inherit the plugins."""
-    if any(map(running, ("train", "sweep", "collect_results"))):
+    if any(map(running, ("train", "sweep", "collect_results", "list_top_hparams"))):
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         parser.add_argument("--plugin", action="append", default=[])
         flags, sys.argv[1:] = parser.parse_known_args()

@@ -16,7 +16,7 @@ _RESERVED = {
     "algorithm": "Algorithm EoA DiWA",
     "callback": "iid last oracle leave_one_out selected labels logits verdict resume algorithm "
     "noise judge crop step rows seconds stepping_seconds terms model optimizer random pending "
-    "revisions caveats plugins unsaved",
+    "revisions caveats plugins unsaved attributes",
 }
 _classes: dict[tuple[str, str], Any] = {}
 

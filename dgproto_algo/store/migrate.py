@@ -116,6 +116,7 @@ def resume_state(state: Record, spec: RunSpec) -> Record:
     first = {part: [1] for part in spec.revisions if part != "crop"}
     earlier = caveats.as_records(_cache_caveats(spec.args, spec.hparams))
     added = {"revisions": first, "caveats": earlier, "unsaved": []}
+    added |= {"attributes": [], "optimizer": {}}  # the first has taken the place of the second
     return added | {"pending": {"served": [], "row": {}}} | state
 
 

@@ -59,10 +59,11 @@ def load_tensors(path: Path, device: str = "cpu") -> tuple[dict[str, Tensor], di
 def save_state(folder: RunFolder, target: Path, state: dict[str, Any]) -> None:
     """Save dicts (with string keys) and lists of tensors and JSON values."""
     tensors: dict[str, Tensor] = {}
+    keys: dict[int, str] = {}  # a tensor in several places is stored once
 
     def outline(node: Any) -> Any:
         if isinstance(node, Tensor):
-            tensors[key := str(len(tensors))] = node
+            tensors[key := keys.setdefault(id(node), str(len(keys)))] = node
             return {_TENSOR: key}
         if isinstance(node, dict):
             return {name: outline(value) for name, value in node.items()}

@@ -2,8 +2,10 @@
 
 import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
+
+import torch
 
 from dgproto_algo import __version__
 from dgproto_algo.algorithms.base import Trainable
@@ -12,7 +14,7 @@ from dgproto_algo.data import augment
 from dgproto_algo.data.feed import Feed
 from dgproto_algo.data.inspection import left_out, reading_report
 from dgproto_algo.data.splits import changed_labels
-from dgproto_algo.errors import UserError, explaining_memory, warn
+from dgproto_algo.errors import UserError, explaining_memory, some, warn
 from dgproto_algo.isolation import isolated
 from dgproto_algo.machine import keep_freed_memory
 from dgproto_algo.spec.code import ignoring_state
@@ -29,8 +31,9 @@ from dgproto_algo.training.log import tensorboard_writer_class
 from dgproto_algo.training.loop import Trainer
 from dgproto_algo.training.precision import advise_on_precision, with_precision
 from dgproto_algo.training.preparation import Run, backbone_of, file_digest, load_data
-from dgproto_algo.training.resume import Stopped
+from dgproto_algo.training.resume import Stopped, repeatable
 from dgproto_algo.training.speed import check_switches, keep_compiled_code
+from dgproto_algo.training.weights import fitting
 
 
 @explaining_memory()
@@ -117,23 +120,37 @@ def _changes_text(spec: RunSpec) -> str:
 
 def _trainer(run: Run, algorithm: Trainable, feed: Feed) -> Trainer:
     """Return the trainer, at the saved step if there is one."""
-    state = None
-    if not algorithm.resumable:
-        print("DomainBed's own algorithms cannot resume: a run that is cut off starts over")
-    elif run.folder.resume.exists():
-        try:
-            state = load_state(run.folder.resume, str(feed.images.device))
-        except UserError as error:
-            raise UserError(f"{error}; delete that file to start the run over") from error
+    state = _saved_state(run, feed.images.device)
+    if state is not None:
         # Features must come from the saved frozen layers, which a new start need not repeat.
-        algorithm.load_state_dict(state["model"])
+        algorithm.load_state_dict(fitting(algorithm, state["model"]), strict=False)
     use_cached_features(run, algorithm, feed)
     advise_on_precision(run.spec, backbone_of(algorithm), feed.images.device)
     trainer = Trainer(run, algorithm, feed)
     if state is not None:
-        trainer.restore(migrate.resume_state(state, run.spec))
+        with _usable_state():
+            trainer.restore(state)
         print(f"Resuming after step {trainer.step}")
     return trainer
+
+
+def _saved_state(run: Run, device: torch.device) -> dict[str, Any] | None:
+    if not run.folder.resume.exists():
+        return None
+    with _usable_state():
+        state = migrate.resume_state(load_state(run.folder.resume, str(device)), run.spec)
+    if state["unsaved"]:
+        print(f"Starting over, since the saved state lacks {some(state['unsaved'])}")
+        return None
+    return state
+
+
+@contextlib.contextmanager
+def _usable_state() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{error}; delete that file to start the run over") from error
 
 
 def _train_to_end(trainer: Trainer) -> RunRecord:
@@ -142,10 +159,13 @@ def _train_to_end(trainer: Trainer) -> RunRecord:
             ending.callback(callback.close)
         try:
             trainer.train()
-            return finish(trainer)
+            with repeatable(trainer.device):
+                return finish(trainer)
         except Stopped as stop:
-            if not trainer.resumable:
-                raise Stopped(stop.number, "; this algorithm will start over") from None
-            trainer.save()
-            outcome = f"; saved after step {trainer.step}, and the same command resumes"
+            if obstacle := trainer.save():
+                has_earlier = trainer.run.folder.resume.exists()
+                start = "goes back to the last save" if has_earlier else "starts over"
+                outcome = f"; {obstacle}, so the same command {start}"
+            else:
+                outcome = f"; saved after step {trainer.step}, and the same command resumes"
             raise Stopped(stop.number, outcome) from None

@@ -89,15 +89,21 @@ def refresh_batch_norm(model: Any, batch: Callable[[int], torch.Tensor], count: 
         return
     momenta = [layer.momentum for layer in layers]
     model.eval()  # no dropout, and no mixing of styles
+
+    def train(layer: torch.nn.Module, inputs: object) -> None:
+        layer.train()  # at each call, since predict() may put its network in evaluation mode
+
+    hooks = [layer.register_forward_pre_hook(train) for layer in layers]
     try:
         for layer in layers:
             layer.reset_running_stats()
-            layer.train().momentum = None  # a plain mean over the batches
+            layer.momentum = None  # a plain mean over the batches
         for index in range(min(count, REFRESH_BATCHES)):
             model.predict(batch(index))
     finally:
-        for layer, momentum in zip(layers, momenta, strict=True):
+        for layer, momentum, hook in zip(layers, momenta, hooks, strict=True):
             layer.momentum = momentum
+            hook.remove()
         model.train()
 
 

@@ -10,11 +10,15 @@ import torch
 from dgproto_algo.algorithms.base import Terms, Trainable, check_finite
 from dgproto_algo.caveats import recorded_caveats
 from dgproto_algo.data.feed import Feed
+from dgproto_algo.errors import warn
+from dgproto_algo.hparams.spec import Role
 from dgproto_algo.progress import progress_bar
+from dgproto_algo.spec.plugins import is_built_in
 from dgproto_algo.store.folder import Record
 from dgproto_algo.store.metrics import balanced_accuracy
 from dgproto_algo.store.tensors import save_state
 from dgproto_algo.training import resume, speed
+from dgproto_algo.training.attributes import Attributes, UnsavableError
 from dgproto_algo.training.callbacks.base import Callback
 from dgproto_algo.training.evaluation import Evaluator, Scores, accuracy_fields, mean_accuracy
 from dgproto_algo.training.graph import GraphedStep, Step
@@ -30,7 +34,7 @@ class Trainer:
     def __init__(self, run: Run, algorithm: Trainable, feed: Feed) -> None:
         self.run, self.algorithm, self.feed = run, algorithm, feed
         self.steps, self.checkpoint_freq = run.spec.steps, run.spec.checkpoint_freq
-        self.device, self.resumable = feed.images.device, algorithm.resumable
+        self.device = feed.images.device
         self.stop = resume.StopRequest()
         self.clock = resume.SaveClock(run.spec.save_interval)
         self.evaluator = Evaluator(feed.images, run.splits, self.stop.check)
@@ -58,8 +62,22 @@ class Trainer:
         for callback in self.callbacks:
             callback.trainer = self
             callback.on_start()
-        stateless = [c for c in self.callbacks if type(c).state_dict is Callback.state_dict]
-        self._unsaved = resume.UnsavedState([algorithm, *stateless])
+        self._attributes = self._find_attributes()
+
+    def _find_attributes(self) -> Attributes:
+        """Our callbacks, and those with a ``state_dict``, answer for their own state."""
+        stateless = [
+            callback
+            for callback in self.callbacks
+            if type(callback).state_dict is Callback.state_dict
+            and not is_built_in(type(callback).__module__)
+        ]
+        owners = {self.run.spec.algorithm: self.algorithm} | {c.name: c for c in stateless}
+        parts = [self, self.run, self.run.data, self.feed, self.feed.images, self.evaluator]
+        outside = {f"runner[{at}]": part for at, part in enumerate(parts)}
+        outside |= {c.name: c for c in self.callbacks if c not in stateless}
+        loggers = [callback for callback in stateless if callback.role() == Role.OUTPUT]
+        return Attributes(owners, outside, loggers, self.device)
 
     @property
     def seconds(self) -> float:
@@ -75,7 +93,7 @@ class Trainer:
 
     def train(self) -> None:
         self._bar = bar = progress_bar("Training", self.steps, "step", initial=self.step + 1)
-        logged = time.monotonic()
+        logged, has_warned = time.monotonic(), False
         with bar:
             while self._checkpoint_due() or not self.finished:
                 self.stop.check()
@@ -88,8 +106,9 @@ class Trainer:
                         bar.set_postfix(dict(list(means.items())[:1]), refresh=False)
                         self._stepping_seconds += time.monotonic() - now
                     bar.update()
-                if self.resumable and self.clock.due():
-                    self.save()
+                if self.clock.due() and (obstacle := self.save()) and not has_warned:
+                    has_warned = True
+                    warn(f"a stop would lose this run's progress: {obstacle}")
 
     def print(self, text: str) -> None:
         """Print a line without running into the progress bar."""
@@ -148,7 +167,8 @@ class Trainer:
     def _validate(self, every_part: bool = False) -> tuple[Scores, float, float]:
         splits = self.run.splits
         val = splits.of_sources("val")
-        scores = self.evaluator.score(self.algorithm, splits.parts if every_part else val)
+        with resume.repeatable(self.device):
+            scores = self.evaluator.score(self.algorithm, splits.parts if every_part else val)
         loss = fmean(scores[part].loss for part in val)
         check_finite({"the validation loss": loss}, f"at step {self.step}")
         return scores, mean_accuracy(scores, val) or 0.0, loss
@@ -180,25 +200,31 @@ class Trainer:
         with self.stop.deferred():
             self._serve(lambda callback: callback.on_log(row))
 
-    def save(self) -> None:
+    def save(self) -> str | None:
+        """Save the whole state, or else nothing, and then return what stands in the way."""
         started = time.monotonic()
         self.terms.read(self.step)  # never replace a sound state with a diverged one
+        try:
+            attributes = self._attributes.state()
+        except UnsavableError as error:
+            self.clock.saved(0)
+            return str(error)
         state = {callback.name: callback.state_dict() for callback in self.callbacks} | {
             "step": self.step,
             "rows": self.rows,
             "seconds": self.seconds,
             "stepping_seconds": self._stepping_seconds,
             "terms": self.terms.state(),
-            "model": dict(self.algorithm.state_dict()),
-            "optimizer": resume.optimizer_state(self.algorithm),
+            "model": dict(self.algorithm.state_dict(keep_vars=True)),
+            "attributes": attributes,
             "random": resume.random_state(self.device),
             "pending": {"served": self._served, "row": self._row},
             "revisions": self.revisions,
             "caveats": recorded_caveats(),
-            "unsaved": self._unsaved.changed(),
         }
         save_state(self.run.folder, self.run.folder.resume, state)
         self.clock.saved(time.monotonic() - started)
+        return None
 
     def restore(self, state: dict[str, Any]) -> None:
         self.revisions = resume.inherit_provenance(self.revisions, state)
@@ -207,6 +233,7 @@ class Trainer:
         self._stepping_seconds = state["stepping_seconds"]
         self._served, self._row = state["pending"]["served"], state["pending"]["row"]
         self.terms.restore(state["terms"])
+        self._attributes.restore(state["attributes"])
         self.algorithm.load_state_dict(state["model"])
         resume.restore_optimizer_state(self.algorithm, state["optimizer"])
         resume.restore_random_state(state["random"], self.device)

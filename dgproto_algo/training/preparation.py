@@ -103,6 +103,8 @@ class Run:
                 raise UserError(f"{name} works between domains, and this data has only one")
             if len(self.splits.sources) == 1:
                 caveat(f"{name} works between domains, and with a single source it is plain ERM")
+        if hasattr(algorithm, "check_run"):  # a checkout's
+            algorithm.check_run(self.spec)
         spec = self.spec.with_code(algorithm)
         is_cropped = self.hparams["data_augmentation"] and self.data.from_files
         revisions = spec.revisions | ({"crop": [augment.REVISION]} if is_cropped else {})

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from dgproto_algo.caveats import caveat, from_records
-from dgproto_algo.errors import DgprotoError, some, warn
+from dgproto_algo.errors import DgprotoError, warn
 from dgproto_algo.spec.run import Revisions, merged_revisions
 
 # Slurm's warning is whichever signal `--signal` names: USR1 by custom, USR2 under submitit.
@@ -93,38 +93,6 @@ class SaveClock:
         self._due = time.monotonic() + interval
 
 
-class UnsavedState:
-    """Notices plain attributes that change during a run, which resuming would lose."""
-
-    _IGNORED = frozenset(
-        [*vars(torch.nn.Module()), "optimizer", "unlabeled", "model", "hparams", "trainer"]
-    )
-
-    def __init__(self, owners: list[Any]) -> None:
-        self._owners = owners
-        self._first = self._marks()
-
-    def changed(self) -> list[str]:
-        return [name for name, mark in self._marks().items() if mark != self._first.get(name)]
-
-    def _marks(self) -> dict[str, object]:
-        return {
-            f"{type(owner).__name__}.{name}": self._mark(value)
-            for owner in self._owners
-            for name, value in vars(owner).items()
-            if name not in self._IGNORED
-        }
-
-    def _mark(self, value: Any) -> object:
-        if hasattr(value, "state_dict"):  # a second optimiser, or a scheduler
-            value = value.state_dict()
-        if isinstance(value, dict | list | tuple):
-            return list(map(self._mark, value.values() if isinstance(value, dict) else value))
-        if isinstance(value, torch.Tensor):
-            return value.data_ptr(), value._version
-        return value.tobytes() if isinstance(value, np.ndarray) else repr(value)
-
-
 def inherit_provenance(installed: Revisions, state: dict[str, Any]) -> Revisions:
     """Repeat a saved state's caveats, add those of resuming it, and return all revisions used."""
     for earlier in from_records(state["caveats"]):
@@ -133,9 +101,6 @@ def inherit_provenance(installed: Revisions, state: dict[str, Any]) -> Revisions
     for part, numbers in revisions.items():
         if len(numbers) > 1:
             caveat(f"the run was resumed under another revision of its {part}, and is mixed")
-    if lost := state["unsaved"]:
-        advice = "; keep state in buffers, or in a callback's state_dict()"
-        caveat(f"the run was resumed without the state in {some(lost)}", advice)
     return revisions
 
 
@@ -158,9 +123,15 @@ def restore_random_state(state: dict[str, Any], device: torch.device) -> None:
         torch.get_device_module(device).set_rng_state(state[device.type].cpu(), device)
 
 
-def optimizer_state(model: Any) -> dict[str, Any]:
-    states = model.optimizer.state
-    return {name: states[p] for name, p in model.named_parameters() if p in states}
+@contextlib.contextmanager
+def repeatable(device: torch.device) -> Iterator[None]:
+    """Take back the draws of work that a signal cuts short, since resuming does it again."""
+    before = random_state(device)
+    try:
+        yield
+    except Stopped:
+        restore_random_state(before, device)
+        raise
 
 
 def restore_optimizer_state(model: Any, state: dict[str, Any]) -> None:

@@ -3,9 +3,12 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import nn
 
+from dgproto_algo.domainbed import borrowed
 from dgproto_algo.errors import UserError, some
 from dgproto_algo.isolation import isolated
 from dgproto_algo.spec import plugins, registry
@@ -13,6 +16,8 @@ from dgproto_algo.store import migrate
 from dgproto_algo.store.folder import Record, RunFolder
 from dgproto_algo.store.record import RunRecord
 from dgproto_algo.store.tensors import load_model_pkl, load_tensors
+from dgproto_algo.training.preparation import backbone_of
+from dgproto_algo.training.weights import Weights
 from dgproto_algo.workflows.predict import TrainedModel
 
 _OFFLINE = {"pretrained": False, "weights": None, "resnet18": False, "resnet50_augmix": False}
@@ -65,36 +70,60 @@ def _header(record: RunRecord) -> Record:
 
 
 def _from_model_pkl(file: Path) -> TrainedModel:
-    saved = migrate.of_model_file(load_model_pkl(file))
+    stored = load_model_pkl(file)
+    saved = migrate.of_model_file(stored)
     parts = {name.partition(".")[0] for name in saved["model_dict"]}
-    if not saved["plugins"] and ("featurizer" not in parts or "network" in parts):
+    may_be_its_own = "format" not in stored and not saved["plugins"]  # of DomainBed's loop
+    if may_be_its_own and ("featurizer" not in parts or "network" in parts):
         name = saved["args"]["algorithm"]
         raise UserError(f"{file} is of DomainBed's own {name}, not one of ours")
     return _rebuilt(saved, saved["model_dict"], "last")
 
 
+def _algorithm(header: Record) -> Any:
+    name = header["args"]["algorithm"]
+    if registry.has_algorithm(name):
+        return registry.algorithm_class(name)
+    modules = header["args"].get("plugin") or list(header["plugins"])
+    if modules and "domainbed.algorithms" not in header["plugins"]:
+        with plugins.needing(modules):
+            raise UserError(f"the algorithm {name} is not registered")
+    if borrowed.checkout_algorithms() is None:
+        raise UserError(
+            f"the run is of DomainBed's {name}; set DOMAINBED_DIR to the checkout that has it"
+        )
+    return borrowed.algorithm(name)
+
+
+def _as_built(model: nn.Module, weights: Mapping[str, torch.Tensor]) -> Weights:
+    """DomainBed's classes size some buffers, and add working copies, only as they train."""
+    for name, buffer in model.named_buffers():
+        if name in weights and not buffer.numel():
+            buffer.resize_(weights[name].shape)
+    parts = {name.partition(".")[0] for name in model.state_dict()}
+    return {name: tensor for name, tensor in weights.items() if name.partition(".")[0] in parts}
+
+
 def _rebuilt(header: Record, weights: Mapping[str, torch.Tensor], selection: str) -> TrainedModel:
     name, classes, given = header["args"]["algorithm"], header["classes"], header["input"]
-    modules = [module for module in header["plugins"] if module != "domainbed.algorithms"]
-    with plugins.needing(header["args"].get("plugin") or modules):
-        if not registry.has_algorithm(name):
-            raise UserError(
-                f"the algorithm {name} is not registered; DomainBed's own cannot be loaded"
-            )
-    shape = header["model_input_shape"], len(classes), header["model_num_domains"]
+    algorithm = _algorithm(header)
+    shape = tuple(header["model_input_shape"]), len(classes), header["model_num_domains"]
     with torch.random.fork_rng(devices=[]):
         hparams = header["model_hparams"] | _OFFLINE | _NO_NOISE
-        model = registry.algorithm_class(name)(*shape, hparams)
+        model = algorithm(*shape, hparams)
         model.prepare(header["training_images"], header["steps"])
+    if not registry.has_algorithm(name):
+        weights = _as_built(model, weights)
     shapes = [{key: t.shape for key, t in state.items()} for state in (model.state_dict(), weights)]
     if misfits := sorted({key for key, _ in shapes[0].items() ^ shapes[1].items()}):
         raise UserError(f"the saved weights do not fit {name}: see {some(misfits, 3)}")
     model.load_state_dict(weights)
+    backbone = backbone_of(model)
     return TrainedModel(
-        model.to(memory_format=torch.contiguous_format),  # as exporters expect
+        model.to("cpu", memory_format=torch.contiguous_format),  # as exporters expect
         classes,
         selection,
-        (given.get("mean", model.featurizer.mean), given.get("std", model.featurizer.std)),
+        (given.get("mean", backbone.mean), given.get("std", backbone.std)),
         as_seen=given["as_seen"],
         pixel_range=given.get("pixel_range"),
     )

@@ -86,7 +86,7 @@ def test_arm_warns_and_keeps_the_order(folders, tmp_path, capsys):
     capsys.readouterr()
     _, rows, error = predict(capsys, tmp_path / "run", folders)
     assert [row["path"] for row in rows] == sorted(map(str, folders.rglob("*.png")))
-    assert "depends on the others" in error and "swad model" in error
+    assert "may depend on the others" in error and "swad model" in error
 
 
 def test_a_model_pkl_of_domainbeds_loop_opens(domainbed, tmp_path):

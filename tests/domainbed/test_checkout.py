@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from argparse import Namespace
 
 import pytest
 import timm
@@ -10,6 +11,7 @@ import torch
 from torch.testing import assert_close
 
 from dgproto_algo import UserError, load_model, load_plugins
+from dgproto_algo.domainbed.collector import check_alike
 from dgproto_algo.domainbed.hparams import check_in_domainbed
 from dgproto_algo.results import collect
 from dgproto_algo.spec.catalog import ALGORITHMS
@@ -186,6 +188,42 @@ def test_its_collector_prints_our_iid_figure(checkout, tmp_path):
     row = next(line for line in output.splitlines() if line.startswith("ProtoCollab"))
     expected = [f"{100 * summary['selections']['iid']['ood_acc']:.1f}" for summary in summaries]
     assert re.findall(r"([\d.]+) \+/-", row) == expected
+
+
+@pytest.mark.slow
+def test_its_collector_refuses_to_pool_clean_and_noisy_runs(checkout, tmp_path):
+    train(tmp_path / "clean", steps=1)
+    train(tmp_path / "noisy", NOISE, steps=1)
+    result = script("collect_results", checkout, input_dir=tmp_path, check=False)
+    assert result.returncode == 2 and "(clean and symm_exc 0.4)" in result.stderr
+    assert "+/-" not in result.stdout
+
+
+def test_its_collector_selects_among_draws_and_its_own_keys_but_not_among_ours():
+    def record(draw, **hparams):
+        args = {"dataset": "PACS", "algorithm": "ProtoCollab", "hparams": json.dumps(hparams)}
+        return {"args": args | {"hparams_seed": draw}, "hparams": hparams}
+
+    check_alike([record(0), record(0, lr=0.1), record(1, top_k=1)])
+    with pytest.raises(UserError, match="the defaults and top_k=1"):
+        check_alike([record(0), record(0, top_k=1)])
+
+
+def test_our_algorithms_get_no_resnet50_for_resnet18(domainbed):
+    hparams = domainbed.hparams_registry.default_hparams("ProtoCollab", "PACS")
+    with pytest.raises(UserError, match='add "resnet50_augmix": false'):
+        domainbed.algorithms.ProtoCollab((3, 224, 224), 5, 3, hparams | {"resnet18": True})
+
+
+def test_a_misspelt_key_of_ours_is_refused_but_none_of_its_own(domainbed, monkeypatch):
+    def start(**hparams):
+        args = Namespace(algorithm="ERM", dataset="PACS", hparams=json.dumps(hparams))
+        monkeypatch.setattr("dgproto_algo.domainbed.script.train_args", lambda: args)
+        domainbed.hparams_registry.default_hparams("ERM", "PACS")
+
+    start(irm_lambda=1, my_key=1)
+    with pytest.raises(UserError, match="did you mean 'noise_rate'"):
+        start(noise_rte=0.4)
 
 
 def test_none_of_its_keys_is_taken_for_a_misspelling(domainbed, capsys):

@@ -129,9 +129,12 @@ def test_an_edit_of_a_borrowed_class_is_refused_and_gets_its_own_row(checkout, t
     assert trials_by_row(runs) == [1, 1]
 
 
-def test_a_borrowed_model_is_not_said_to_need_a_plugin(domainbed, tmp_path):
-    train(tmp_path, SMALL, **IRM)
-    with pytest.raises(UserError, match="DomainBed's own cannot be loaded"):
+def test_a_borrowed_model_asks_for_the_checkout_and_no_plugin(checkout, tmp_path, monkeypatch):
+    with borrowing_from(checkout):
+        train(tmp_path, SMALL, **IRM)
+    monkeypatch.delenv("DOMAINBED_DIR")
+    monkeypatch.setattr(sys, "path", [path for path in sys.path if path != str(checkout)])
+    with fresh_domainbed(), pytest.raises(UserError, match="DomainBed's IRM; set DOMAINBED_DIR"):
         load_model(tmp_path)
 
 

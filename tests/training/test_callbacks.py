@@ -5,7 +5,6 @@ import signal
 
 import numpy as np
 import pytest
-import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
@@ -133,20 +132,6 @@ def test_global_generators_resume(tmp_path):
     assert not stop_once(tmp_path / "broken", Jittery)["caveats"]
     logits = [load_file(tmp_path / name / "logits.safetensors") for name in ("unbroken", "broken")]
     assert_close(*logits, rtol=0, atol=0)
-
-
-def test_state_that_resuming_loses_is_a_caveat(tmp_path):
-    class Forgetful(dg.ERM):
-        def build(self):
-            self.count, self.constant, self.memory = 0, torch.ones(3), torch.zeros(3)
-
-        def objective(self, minibatches):
-            self.count += 1
-            self.memory[0] += 1
-            return super().objective(minibatches)
-
-    (said,) = stop_once(tmp_path, Forgetful)["caveats"]
-    assert said["text"].endswith("the state in Forgetful.count, Forgetful.memory")
 
 
 def test_the_loop_names_no_callback():

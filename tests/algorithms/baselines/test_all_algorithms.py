@@ -36,7 +36,7 @@ def test_a_checkouts_other_algorithms_run_with_noise_and_swad(domainbed, algorit
     featurizer = domainbed.networks.Featurizer
     summary = train(tmp_path, NOISE | {"swad": True}, algorithm=algorithm, dataset="Debug28")
     assert set(summary["selections"]) == {"iid", "last", "swad"} and summary["changed_labels"]
-    assert summary["hparams"]["freeze_bn"] and "starts over" in (tmp_path / "out.txt").read_text()
+    assert summary["hparams"]["freeze_bn"]
     assert domainbed.networks.Featurizer is featurizer
 
 

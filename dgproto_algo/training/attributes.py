@@ -1,0 +1,367 @@
+"""Save and restore all that some objects hold: optimisers, containers, helpers, generators.
+
+A resumed run builds its objects as the first sitting did. So each is known by the path at which it
+was first found, and is changed in place. What was made since is built anew, and references between
+objects hold. Unlike a pickle, a state names no function and imports nothing.
+"""
+
+import contextlib
+import functools
+import inspect
+import io
+import logging
+import pickle
+import random
+import sys
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from dgproto_algo.errors import UserError
+from dgproto_algo.spec.plugins import is_built_in, is_library
+
+Node = dict[str, Any]  # one object. It refers to another by a list with that one's index.
+
+_PLAIN = (type(None), bool, int, float, str)
+_CONTAINERS = (dict, list, deque, set, tuple, frozenset)
+_BUILDABLE = (*_CONTAINERS, nn.Module, Optimizer, LRScheduler, SimpleNamespace)
+_FACTORIES = {kind.__name__: kind for kind in (dict, list, set, int, float)}
+_GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
+    torch.Generator: (lambda g: g.get_state().numpy(), lambda g, s: g.set_state(torch.tensor(s))),
+    random.Random: (random.Random.getstate, random.Random.setstate),
+    np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
+    np.random.Generator: (
+        lambda g: g.bit_generator.state,
+        lambda g, state: setattr(g.bit_generator, "state", state),
+    ),
+}
+
+
+class UnsavableError(Exception):
+    """Says which attribute holds something that could not be restored."""
+
+
+class Attributes:
+    """All that the ``owners`` reach, short of the objects ``outside``, as it is before training.
+
+    ``loggers`` are owners that cannot change training. One that has since opened a file or a
+    connection keeps its first attributes, and so opens it again.
+    """
+
+    def __init__(
+        self,
+        owners: Mapping[str, Any],
+        outside: Mapping[str, Any],
+        loggers: Sequence[Any],
+        device: torch.device,
+    ) -> None:
+        self.device, self._loggers = device, loggers
+        self.objects = dict(outside)
+        self.paths = {id(value): path for path, value in outside.items()}
+        self.first: dict[str, Any] = {}  # a container's items, or the pickle of an opaque object
+        queue = list(owners.items())
+        for path, value in queue:  # the list grows
+            if type(value) in _PLAIN or id(value) in self.paths:
+                continue
+            while path in self.objects:
+                path += "'"
+            self.objects[path], self.paths[id(value)] = value, path
+            if not _is_fixed(value):
+                self.first[path] = _pickled(value) if _is_opaque(value) else _items(value)
+                queue += _children(path, value)
+        self.classes = {_name(type(value)): type(value) for value in self.objects.values()}
+
+    def state(self) -> list[Node]:
+        """Return what has changed, as tensors and JSON values, or raise ``UnsavableError``."""
+        reopening = [
+            self.paths[id(vars(logger))]
+            for logger in self._loggers
+            if any(_is_resource(v) and id(v) not in self.paths for v in vars(logger).values())
+        ]
+        writer = _Writer(self)
+        # Tensors come first, so that a later view of one is known as such.
+        for path in sorted(self.first, key=lambda at: not isinstance(self.objects[at], Tensor)):
+            value = self.objects[path]
+            if path not in reopening and _may_have_changed(value, self.first[path]):
+                writer.refer(value, path)
+        return writer.nodes
+
+    def restore(self, nodes: list[Node]) -> None:
+        reader = _Reader(self, nodes)
+        for index in range(len(nodes)):
+            reader.read([index])
+
+    def class_named(self, name: str) -> Any:
+        """Return a class whose objects may be built from their attributes, or else None."""
+        if name in self.classes:
+            return self.classes[name]
+        module, _, qualname = name.partition(":")
+        imported = sys.modules.get(module)
+        found = functools.reduce(lambda at, n: getattr(at, n, None), qualname.split("."), imported)
+        if not isinstance(found, type):
+            return None
+        is_known = issubclass(found, (*_BUILDABLE, *_GENERATORS)) or hasattr(found, "get_params")
+        return found if is_known or is_built_in(module) or not is_library(module) else None
+
+
+class _Writer:
+    def __init__(self, start: Attributes) -> None:
+        self.start = start
+        self.nodes: list[Node] = []
+        self._seen: dict[int, tuple[Any, int]] = {}  # holds each value, so that no id is reused
+        self._memory: dict[object, Tensor] = {}  # the tensors of which others may be views
+
+    def refer(self, value: Any, where: str) -> Any:
+        if type(value) in _PLAIN:
+            return value
+        if id(value) not in self._seen:
+            self._seen[id(value)] = value, len(self.nodes)
+            node: Node = {}
+            self.nodes.append(node)
+            node |= self._describe(value, self.start.paths.get(id(value), where))
+        return [self._seen[id(value)][1]]
+
+    def _describe(self, value: Any, where: str) -> Node:
+        is_old, first = id(value) in self.start.paths, self.start.first
+        node: Node = {"at": where} if is_old else {}
+        if is_old and not (where in first and _may_have_changed(value, first[where])):
+            return node
+        if isinstance(value, torch.device):
+            return {"device": self._is_on_host(value)}
+        refusal = UnsavableError(f"{where} holds a {type(value).__name__}, which cannot be saved")
+        if _is_fixed(value) or _is_opaque(value):
+            raise refusal
+        if isinstance(value, Tensor):
+            return node | self._tensor(value, where, is_old)
+        if isinstance(value, np.ndarray | np.generic):
+            data = torch.tensor(np.frombuffer(value.tobytes(), np.uint8))
+            facts = {"dtype": value.dtype.str, "shape": value.shape}
+            return node | facts | {"array": data, "is_number": isinstance(value, np.generic)}
+        if not is_old:
+            node |= self._outline(value, where)
+            is_buildable = self.start.class_named(node["class"]) is type(value)
+            if not is_buildable or node.get("factory") not in (None, *_FACTORIES):
+                raise refusal
+        if type(value) in _GENERATORS:
+            node["random"] = self.refer(_GENERATORS[type(value)][0](value), where)
+        elif isinstance(value, dict):
+            node |= self._entries(value, where, first[where] if is_old else [])
+        elif isinstance(value, _CONTAINERS):
+            node["items"] = [self.refer(item, where) for item in value]
+        return node
+
+    def _outline(self, value: Any, where: str) -> Node:
+        """Return what it takes to build a new object."""
+        node: Node = {"class": _name(type(value))}
+        if isinstance(value, defaultdict) and value.default_factory:
+            node["factory"] = getattr(value.default_factory, "__name__", "")
+        if isinstance(value, deque):
+            node["maxlen"] = value.maxlen
+        if isinstance(value, torch.Generator):
+            node["place"] = self.refer(value.device, where)
+        if isinstance(value, np.random.Generator):
+            node["bits"] = type(value.bit_generator).__name__
+        if hasattr(value, "__dict__"):
+            node["vars"] = self.refer(vars(value), where)
+        return node
+
+    def _entries(self, value: dict[Any, Any], where: str, first: list[Any]) -> Node:
+        """Leave out those that are as they were: another sitting may set itself up otherwise."""
+        keeps_keys = _identical([*value][: len(first) // 2], first[::2])
+        kept = dict(zip(first[::2], first[1::2], strict=True)) if keeps_keys else {}
+        entries, owner = [], where.removesuffix(".__dict__")
+        for key, item in value.items():
+            if key not in kept or kept[key] is not item:
+                place = f"{owner}.{key}" if isinstance(key, str) else owner
+                entries.append([self.refer(key, place), self.refer(item, place)])
+        return {"entries": entries, "clear": not keeps_keys}
+
+    def _tensor(self, value: Tensor, where: str, is_old: bool) -> Node:
+        node: Node = {
+            "is_parameter": isinstance(value, nn.Parameter),
+            "requires_grad": value.is_leaf and value.requires_grad,
+            "grad": self.refer(value.grad, where) if value.is_leaf else None,
+        }
+        storage = value.untyped_storage()
+        base = self._memory.get(place := (storage.data_ptr(), value.dtype))
+        if base is not None and not is_old:
+            view = value.shape, value.stride(), value.storage_offset()
+            return node | {"tensor": None, "base": self.refer(base, where), "view": view}
+        strides = torch.empty_like(value, device="meta").stride()
+        if strides == value.stride() and 0 < value.nbytes == storage.nbytes():
+            self._memory.setdefault(place, value)
+        # Fused optimisers walk a parameter and its moments as flat memory, so strides matter.
+        return node | {"tensor": value, "strides": strides, "host": self._is_on_host(value.device)}
+
+    def _is_on_host(self, device: torch.device) -> bool:
+        return device.type != self.start.device.type
+
+
+class _Reader:
+    def __init__(self, start: Attributes, nodes: list[Node]) -> None:
+        self.start, self.nodes = start, nodes
+        self._made: dict[int, Any] = {}
+
+    def read(self, reference: Any) -> Any:
+        if not isinstance(reference, list):
+            return reference
+        (index,) = reference
+        if index not in self._made:
+            node = self.nodes[index]
+            if "at" in node and node["at"] not in self.start.objects:
+                raise UserError(f"resume.safetensors has {node['at']}, which this run lacks")
+            self._made[index] = self.start.objects[node["at"]] if "at" in node else self._new(node)
+            self._fill(self._made[index], node)
+        return self._made[index]
+
+    def _new(self, node: Node) -> Any:
+        if "tensor" in node:
+            tensor = self._tensor(node)
+            return nn.Parameter(tensor, requires_grad=False) if node["is_parameter"] else tensor
+        if "array" in node:
+            return _array(node)[()] if node["is_number"] else _array(node)
+        if "device" in node:
+            return self._device(node["device"])
+        cls = self.start.class_named(node["class"])
+        if cls is None:
+            raise UserError(f"resume.safetensors needs {node['class']}, which is not imported")
+        if cls is torch.Generator:
+            return cls(self.read(node["place"]))
+        if cls is np.random.Generator:
+            kinds = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}
+            return cls(kinds[node["bits"]]())
+        if cls in _GENERATORS:
+            return cls()
+        if issubclass(cls, tuple | frozenset):
+            items = list(map(self.read, node["items"]))
+            return cls._make(items) if hasattr(cls, "_make") else cls(items)
+        value = cls.__new__(cls)
+        if "maxlen" in node:
+            deque.__init__(value, (), node["maxlen"])
+        if "factory" in node:
+            value.default_factory = _FACTORIES[node["factory"]]
+        return value
+
+    def _fill(self, value: Any, node: Node) -> None:
+        if "tensor" in node:
+            if "at" in node:
+                _overwrite(value, self._tensor(node))
+            if value.is_leaf:
+                value.requires_grad_(node["requires_grad"]).grad = self.read(node["grad"])
+        if "array" in node and "at" in node:
+            value[...] = _array(node)
+        if "vars" in node:
+            vars(value).update(self.read(node["vars"]))
+        if "random" in node:
+            _GENERATORS[type(value)][1](value, self.read(node["random"]))
+        if node.get("clear"):
+            value.clear()
+        for key, item in node.get("entries", ()):
+            value[self.read(key)] = self.read(item)
+        if "items" in node and not isinstance(value, tuple | frozenset):
+            value.clear()
+            add = value.update if isinstance(value, set) else value.extend
+            add(map(self.read, node["items"]))
+
+    def _tensor(self, node: Node) -> Tensor:
+        if "view" in node:
+            return self.read(node["base"]).detach().as_strided(*node["view"])
+        saved, device = node["tensor"], self._device(node["host"])
+        empty = torch.empty_strided(saved.shape, node["strides"], dtype=saved.dtype, device=device)
+        return empty.copy_(saved)
+
+    def _device(self, is_host: bool) -> torch.device:
+        return torch.device("cpu") if is_host else self.start.device
+
+
+def _overwrite(tensor: Tensor, saved: Tensor) -> None:
+    """Keep its memory, which views and running sums share."""
+    if (tensor.shape, tensor.dtype) != (saved.shape, saved.dtype):
+        tensor.data = saved
+    elif not torch.equal(tensor, saved.to(tensor.device)):  # a constant may not be writable
+        tensor.detach().copy_(saved)
+
+
+def _array(node: Node) -> Any:
+    data = node["array"].cpu().numpy().tobytes()
+    return np.frombuffer(data, node["dtype"]).reshape(node["shape"]).copy()
+
+
+def _name(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
+
+
+def _is_resource(value: Any) -> bool:
+    """A file, a logger, a progress bar and their like."""
+    if isinstance(value, Iterator | nn.Module):
+        return isinstance(value, io.IOBase)
+    kind = type(value)
+    is_closable = hasattr(kind, "close") or hasattr(kind, "finish")
+    return (is_closable and is_library(kind.__module__)) or isinstance(value, logging.Logger)
+
+
+def _is_fixed(value: Any) -> bool:
+    """Code and resources, which hold nothing of a run's progress."""
+    return isinstance(value, type | ModuleType) or inspect.isroutine(value) or _is_resource(value)
+
+
+def _is_opaque(value: Any) -> bool:
+    """Say whether it may hold more than its items and its ``vars()`` show."""
+    kind: Any = type(value)
+    if isinstance(value, Tensor):
+        return value.layout != torch.strided or value.is_complex() or value.is_quantized
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "OV"
+    if isinstance(value, _BUILDABLE) or kind in _GENERATORS:
+        return False
+    has_slots = bool(getattr(kind, "__slots__", ()))
+    return kind.__new__ is not object.__new__ or has_slots or not hasattr(value, "__dict__")
+
+
+def _items(value: Any) -> list[Any]:
+    """A dict's are its keys and values in turn."""
+    if isinstance(value, dict):
+        return [part for entry in value.items() for part in entry]
+    return list(value) if isinstance(value, _CONTAINERS) else []
+
+
+def _children(path: str, value: Any) -> list[tuple[str, Any]]:
+    """Only names and positions are the same in every process."""
+    found: list[tuple[str, Any]] = []
+    if isinstance(value, dict):
+        for at, (key, item) in enumerate(value.items()):
+            name = f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{at}]"
+            found.append((path.removesuffix(".__dict__") + name, item))
+    elif isinstance(value, list | tuple | deque):
+        found += [(f"{path}[{at}]", item) for at, item in enumerate(value)]
+    if hasattr(value, "__dict__") and not (isinstance(value, Tensor) or _is_opaque(value)):
+        found.append((f"{path}.__dict__", vars(value)))
+    return found
+
+
+def _pickled(value: Any) -> bytes | None:
+    """It only shows a change, and is never loaded."""
+    with contextlib.suppress(Exception):  # whatever the object's own methods raise
+        return pickle.dumps(value)
+    return None
+
+
+def _may_have_changed(value: Any, first: Any) -> bool:
+    if _is_opaque(value):
+        return isinstance(value, Iterator) if first is None else _pickled(value) != first
+    if isinstance(value, np.ndarray):
+        return value.flags.writeable
+    if isinstance(value, (Tensor, *_GENERATORS)):  # a write through .data leaves no trace
+        return True
+    return not _identical(_items(value), first)
+
+
+def _identical(now: list[Any], first: list[Any]) -> bool:
+    return len(now) == len(first) and all(a is b for a, b in zip(now, first, strict=True))
