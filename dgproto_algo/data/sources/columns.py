@@ -10,6 +10,8 @@ from dgproto_algo.errors import UserError, nearest, some, warn
 from dgproto_algo.spec.flags import COLUMNS, SourceFlags
 from dgproto_algo.text import name_key
 
+Columns = dict[str, pd.Series]
+
 UNLABELLED = "-1"
 _LABEL_LIKE = {"class", "category", "target", "diagnosis", "dx", "species", "labels", "y"}
 _SPLIT_LIKE = {"partition", "subset", "splits", "split id"}
@@ -48,15 +50,7 @@ def chosen_columns(frame: pd.DataFrame, flags: SourceFlags, origin: str) -> pd.D
     }
     has_label = "label" in chosen or any(name_key(heading) in _LABEL_LIKE for heading in spare)
     may_be_one_hot = not (has_label or asked["label"])
-    if may_be_one_hot:  # before the splits, as a class may be called train
-        chosen |= _one_hot_label(few, exactly=True)
-    if "split" in chosen:
-        marked = _marked_split(asked["split"] or "split", chosen["split"])
-        chosen["split"] = chosen["split"] if marked is None else marked
-    elif not (asked["split"] or flags.first_rules):
-        chosen |= _unnamed_split(few, origin)
-    if may_be_one_hot and "label" not in chosen:
-        chosen |= _one_hot_label(few, exactly=False)
+    chosen |= _inferred(chosen, few, flags, origin, may_be_one_hot=may_be_one_hot)
     for name, heading in asked.items():
         if name not in chosen and (name in ("path", "label") or heading not in (None, "none")):
             raise UserError(
@@ -65,6 +59,22 @@ def chosen_columns(frame: pd.DataFrame, flags: SourceFlags, origin: str) -> pd.D
             )
     table = pd.DataFrame({name: column.array for name, column in chosen.items()})
     return table.assign(origin=origin, row=frame.index)[(table != "").any(axis=1)]
+
+
+def _inferred(
+    chosen: Columns, spare: Columns, flags: SourceFlags, origin: str, *, may_be_one_hot: bool
+) -> Columns:
+    """Return the split and the label, where the table has them in another form."""
+    # Before the splits are sought, since a class may be called train.
+    found = _one_hot_label(spare, exactly=True) if may_be_one_hot else {}
+    if "split" in chosen:
+        marked = _marked_split(flags.split_column or "split", chosen["split"])
+        found["split"] = chosen["split"] if marked is None else marked
+    elif not (flags.split_column or flags.first_rules):
+        found |= _unnamed_split(spare, origin)
+    if may_be_one_hot and "label" not in found:
+        found |= _one_hot_label(spare, exactly=False)
+    return found
 
 
 def _has_few_values(column: pd.Series) -> bool:
@@ -101,7 +111,7 @@ def _marked_split(heading: str, column: pd.Series) -> pd.Series | None:
     return marks.map({True: SPLITS[split or 0], False: other}).astype("string").fillna("")
 
 
-def _unnamed_split(columns: dict[str, pd.Series], origin: str) -> dict[str, pd.Series]:
+def _unnamed_split(columns: Columns, origin: str) -> Columns:
     """Take the splits out of the spare columns, if any of those holds them."""
     found = {}
     for heading, column in list(columns.items()):
@@ -117,7 +127,7 @@ def _unnamed_split(columns: dict[str, pd.Series], origin: str) -> dict[str, pd.S
     return {"split": found.popitem()[1]} if found else {}
 
 
-def _one_hot_label(columns: dict[str, pd.Series], exactly: bool) -> dict[str, pd.Series]:
+def _one_hot_label(columns: Columns, exactly: bool) -> Columns:
     """Take out a column for each class, if most rows or ``exactly`` all have one mark.
 
     Several marks in a row become a list, which is refused.

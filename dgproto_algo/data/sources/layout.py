@@ -1,8 +1,5 @@
-"""Read a tree of folders as domains and classes, matching names across its spellings."""
+"""Find a dataset's tree of folders, and make the table of its images."""
 
-import re
-import unicodedata
-from collections import Counter, defaultdict
 from pathlib import Path
 
 import pandas as pd
@@ -10,27 +7,28 @@ import pandas as pd
 from dgproto_algo.caveats import caveat
 from dgproto_algo.data.sources.files import Folder, Scan
 from dgproto_algo.data.sources.frames import folder_order, table_of
+from dgproto_algo.data.sources.trees import (
+    Domains,
+    Tree,
+    are_splits,
+    check_emptied,
+    class_folders,
+    marked,
+    refuse_other_readings,
+    spellings,
+    stated_domains,
+)
 from dgproto_algo.data.table import (
     ONE_DOMAIN,
     TRAIN,
     ImageTable,
-    names_a_test,
-    refuse_domains_in_splits,
-    split_named,
 )
 from dgproto_algo.errors import UserError, some, warn
 from dgproto_algo.spec.catalog import DATASETS
 from dgproto_algo.spec.flags import SourceFlags
-from dgproto_algo.text import name_key, printable
 
 _NO_FLAGS = SourceFlags()
 _LOOSE = "outside a <domain>/<class> folder"
-# Names that are seldom those of classes: a date, or a numbered occasion or place.
-_OCCASION = re.compile(
-    r"(19|20)\d\d( ?\d\d){0,2}|(shoot|session|batch|day|visit|take|run|scan|series|video|clip"
-    r"|burst|roll|part|set|folder|patient|subject|camera|site) ?(\d+|[a-z])"
-)
-Domains = dict[str, list[Folder]]  # each one's class folders
 
 
 def dataset_root(dataset: str, data_dir: str | None) -> tuple[Path, str]:
@@ -74,16 +72,16 @@ def layout_below(
     if scan.runs:
         warn(f"ignoring the folders of runs: {some(scan.runs)}")
     if flags.layout:
-        domains = _stated_domains(root, flags.layout.split("/"))
+        domains = stated_domains(root, flags.layout.split("/"))
     else:
-        domains = _Tree(keeps_splits, is_strict).domains(root, base / folder)
+        domains = Tree(keeps_splits, is_strict).domains(root, base / folder)
         if is_strict:
-            _refuse_other_readings(domains)
+            refuse_other_readings(domains)
     if scan.benchmark and list(domains) == [ONE_DOMAIN]:
         raise UserError(
             f"{base / folder} has no domain level; arrange it as <domain>/<class>/<image>"
         )
-    _check_emptied(scan.empty_folders, domains)
+    check_emptied(scan.empty_folders, domains)
     if scan.other_files:
         warn(f"ignoring files that are not images: {some(scan.other_files)}")
     if scan.empty_folders:
@@ -113,224 +111,15 @@ def layout_below(
 
 def _rows(domains: Domains, by_split: bool) -> pd.DataFrame:
     """Order the images as torchvision does or, ``by_split``, as a manifest of them is ordered."""
-    spelling, rows = _spellings(_class_folders(domains)), []
+    spelling, rows = spellings(class_folders(domains)), []
     for domain, folders in domains.items():
         for folder in folders:
             label, above = spelling[folder.name], folder.path.rpartition("/")[0]
             order = folder_order(f"{above}/{label}/") if by_split else label
             parts = [folder]
-            if by_split and folder.folders and _are_splits(folder.folders):
-                parts = [Folder(folder.name, folder.path, folder.images), *_marked(folder.folders)]
+            if by_split and folder.folders and are_splits(folder.folders):
+                parts = [Folder(folder.name, folder.path, folder.images), *marked(folder.folders)]
             for part in parts:
                 rows += [(path, label, domain, part.split, order) for path in part.all_images()]
     frame = pd.DataFrame(rows, columns=["path", "label", "domain", "split", "order"])
     return frame.assign(order=frame.order.rank(method="first"))
-
-
-def _stated_domains(root: Folder, levels: list[str]) -> Domains:
-    """Return the class folders where ``--layout`` says that they are."""
-    domains: Domains = defaultdict(list)
-    places = [(root, ONE_DOMAIN, "", root.split)]
-    for level in levels:
-        below = [folder for place in places for folder in place[0].folders]
-        names = _spellings(below) if level == "domain" else {}
-        for folder in below if level == "split" else ():
-            if split_named(folder.name) is None:
-                raise UserError(f"--layout: name {folder.path} for train, val or test")
-        places = [
-            (
-                folder,
-                names.get(folder.name, domain),
-                folder.name if level == "class" else label,
-                split_named(folder.name) if level == "split" else split,
-            )
-            for parent, domain, label, split in places
-            for folder in parent.folders
-        ]
-    if not places:
-        raise UserError(f"--layout names {len(levels)} levels of folders, and the data has fewer")
-    for folder, domain, label, split in places:
-        domains[domain].append(Folder(label, folder.path, folder.all_images(), split=split))
-    return domains
-
-
-def _refuse_other_readings(domains: Domains) -> None:
-    """Refuse a tree whose classes may as well be a level further down, or further up."""
-    folders = _class_folders(domains)
-    classes = sorted({folder.name for folder in folders})
-    levels = [] if list(domains) == [ONE_DOMAIN] else ["domain"]
-    below = frozenset.intersection(
-        *(frozenset(name_key(f.name) for f in c.folders) for c in folders)
-    )
-    if len(below) > 1 and not all(map(_is_split_name, below)):
-        other, reason = [*levels, "any", "class"], f"each holds {some(sorted(below))}"
-    elif len(domains) > 1:
-        homes = Counter(key for own in domains.values() for key in {name_key(f.name) for f in own})
-        if all(map(_is_split_name, classes)):
-            other, reason = ["class", "split"], "those name splits"
-        elif sum(count > 1 for count in homes.values()) < len(homes) / 4:
-            other, reason = ["class"], "the domains hardly share any"
-        elif all(map(_OCCASION.fullmatch, homes)):
-            other, reason = ["class"], "they may be parts of classes"
-        else:
-            return
-    else:
-        return
-    where = f" in the domains {some(domains)}" if levels else ""
-    raise UserError(
-        f"the classes{where} seem to be {some(classes)}, but {reason}. Name the levels of folders "
-        f"below --data_dir, as in --layout {'/'.join(other)} or "
-        f"--layout {'/'.join([*levels, 'class'])}"
-    )
-
-
-def _check_emptied(empty_folders: list[str], domains: Domains) -> None:
-    """Passing over a domain without images would shift the numbers of the others."""
-    shapes = {(folder.path.count("/"), name_key(folder.name)) for folder in _class_folders(domains)}
-    for path in empty_folders:
-        parent, _, name = path.rpartition("/")
-        is_class = (path.count("/"), name_key(name)) in shapes and parent in empty_folders
-        if is_class and not _is_split_name(parent.rpartition("/")[2]):
-            raise UserError(f"{parent} has class folders but no image; fill it or remove it")
-
-
-class _Tree:
-    """Infers the domains and their class folders. A strict one refuses half-named splits."""
-
-    def __init__(self, keeps_splits: bool, is_strict: bool) -> None:
-        self.keeps_splits, self.is_strict = keeps_splits, is_strict
-
-    def domains(self, root: Folder, location: Path) -> Domains:
-        # A lone folder is a domain if it holds classes, directly or within splits.
-        while len(root.folders) == 1 and _depth(root) > 2 + self._are_splits(root.folders[0]):
-            if self.keeps_splits and names_a_test([root.folders[0].name]) and self.is_strict:
-                break
-            root = root.folders[0]  # a wrapper, such as an archive's own folder
-            warn(f"taking the folders in {root.path} as the domains")
-        if _depth(root) < 1:
-            found = "images" if _depth(root) < 0 else "class folders"
-            raise UserError(f"{location} has no {found}; arrange it as <domain>/<class>/<image>")
-        tops = self._through_splits(root)
-        if _depth(Folder("", "", folders=tops)) == 1:
-            if _are_splits(tops):
-                raise UserError(
-                    f"{location} has splits without class folders; list the labels in a --manifest"
-                )
-            return {ONE_DOMAIN: tops}
-        # A single folder within a domain, such as images/, is a wrapper unless a class elsewhere.
-        known = {name_key(c.name) for top in tops if len(top.folders) > 1 for c in top.folders}
-        domains: Domains = defaultdict(list)
-        names = _spellings(tops)
-        for top in tops:
-            level = top
-            while len(level.folders) == 1 and _depth(level) > 1 and not self._are_splits(level):
-                if name_key(level.folders[0].name) in known or level.folders[0].images:
-                    break
-                level = level.folders[0]
-            if level.folders:
-                domains[names[top.name]] += self._through_splits(level)
-        return dict(sorted(domains.items()))
-
-    def _are_splits(self, parent: Folder) -> bool:
-        """A split may lack classes, as an unlabelled test folder does, but not all of them."""
-        named = all(_is_split_name(f.name, not self.is_strict) for f in parent.folders)
-        return named and any(folder.folders for folder in parent.folders)
-
-    def _through_splits(self, parent: Folder) -> list[Folder]:
-        """Return the folders in ``parent``, looking through a level of train, val and test."""
-        holders = [folder.name for folder in parent.folders if folder.folders]
-        if self.is_strict and names_a_test(holders):
-            splits = [_undoubled(folder) for folder in parent.folders]
-            splits = [f for f in splits if f.folders or _is_split_name(f.name)]
-            if others := [folder.name for folder in splits if not _is_split_name(folder.name)]:
-                raise UserError(
-                    f"{some(others)} lies beside folders of splits in {parent.path or 'the data'}; "
-                    "move it into one of them or, if those are no splits, name the levels of "
-                    "folders, as in --layout domain/class"
-                )
-            advice = "arrange them as <domain>/<split> or, to join them, pass --layout"
-            refuse_domains_in_splits([folder.name for folder in splits], advice)
-        elif self._are_splits(parent):
-            splits = parent.folders
-        else:
-            return parent.folders
-        names = {name_key(split.name) for split in splits}
-        if {"full", "crossval"} <= names:  # a copy of VLCS, where full repeats these two
-            repeats = ("full",) if self.keeps_splits else ("train", "crossval")
-            splits = [split for split in splits if name_key(split.name) not in repeats]
-        elif "full" in names and len(names) > 1:
-            raise UserError(
-                f"in {parent.path or 'the data'}, full may repeat the other splits; keep only it"
-            )
-        for split in splits:
-            classes = {name_key(f.name) for s in splits if s is not split for f in s.folders}
-            is_lone = len(split.folders) == 1 < len(classes) and _depth(split) == 1
-            if is_lone and name_key(split.folders[0].name) not in classes:
-                raise UserError(
-                    f"{split.folders[0].path} is no class of the other splits; list its labels in "
-                    "a --manifest, or move it away"
-                )
-        return [folder for split in _marked(splits) for folder in split.folders]
-
-
-def _marked(splits: list[Folder]) -> list[Folder]:
-    """Give these folders, and all below them, the split that each is named for."""
-    for split in splits:
-        for folder in split.walk():
-            folder.split = split_named(split.name)
-    return splits
-
-
-def _undoubled(folder: Folder) -> Folder:
-    """Look through the folder of the same name that unpacking an archive makes."""
-    inner = folder.folders[0] if len(folder.folders) == 1 else folder
-    return inner if inner.name == folder.name else folder
-
-
-def _depth(folder: Folder) -> int:
-    """Return how many levels below ``folder`` most of its images lie; -1 if it has none."""
-    counts: Counter[int] = Counter()
-    level, depth = [folder], 0
-    while level:
-        counts[depth] = sum(len(member.images) for member in level)
-        level, depth = [below for member in level for below in member.folders], depth + 1
-    return counts.most_common(1)[0][0] if counts.total() else -1
-
-
-def _class_folders(domains: Domains) -> list[Folder]:
-    return [folder for folders in domains.values() for folder in folders]
-
-
-def _is_split_name(name: str, first_rules: bool = False) -> bool:
-    return split_named(name_key(name).replace("full", "test"), first_rules) is not None
-
-
-def _are_splits(folders: list[Folder]) -> bool:
-    return all(_is_split_name(folder.name) for folder in folders)
-
-
-def _composed(name: str) -> str:
-    """Return one Unicode form of a name, as text even if the file system's bytes were not."""
-    return unicodedata.normalize("NFC", printable(name))
-
-
-def _spellings(folders: list[Folder]) -> dict[str, str]:
-    """Map each name to its commonest spelling. Two spellings in one parent stay two names."""
-    siblings = defaultdict(set)
-    for folder in folders:
-        siblings[folder.path.rpartition("/")[0]].add(_composed(folder.name))
-    variants: dict[str, Counter[str]] = defaultdict(Counter)
-    distinct = set()
-    for names in siblings.values():
-        for name in sorted(names):
-            variants[name_key(name)][name] += 1
-        distinct |= {key for key, n in Counter(map(name_key, names)).items() if n > 1}
-    for key, counts in variants.items():
-        if len(counts) > 1:
-            how = "as different names" if key in distinct else "as one name"
-            caveat(f"taking {some(map(repr, counts))} {how}")
-    spelling = {}
-    for name in {folder.name for folder in folders}:
-        key = name_key(_composed(name))
-        spelling[name] = _composed(name) if key in distinct else variants[key].most_common(1)[0][0]
-    return spelling
