@@ -61,7 +61,8 @@ def check_in_domainbed(algorithm: str, overrides: Hparams, registered: Mapping[s
         hparam = known.get(name)
         if hparam is None or name in registered:
             continue
-        if value == hparam.default and name != "backbone":  # its default backbone is another
+        usual = False if name == "swad" else hparam.default  # what its loop does anyway
+        if value == usual and name != "backbone":  # its default backbone is another
             continue
         for_ours_only = hparam.scope == Scope.ALGORITHM and not hparam.algorithm
         if hparam.scope == Scope.RUNNER or (for_ours_only and not is_ours(algorithm)):

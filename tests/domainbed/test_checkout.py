@@ -86,6 +86,12 @@ def test_keys_that_its_loop_would_ignore_are_refused(domainbed, algorithm, overr
         check_in_domainbed(algorithm, overrides, registered)
 
 
+def test_its_loop_takes_a_key_that_asks_for_what_it_does_anyway(domainbed, capsys):
+    registered = domainbed.hparams_registry.default_hparams("ERM", "PACS")
+    check_in_domainbed("ERM", {"swad": False, "eoa": False}, registered)
+    assert not capsys.readouterr().err
+
+
 def test_noise_reaches_only_the_training_part_of_the_sources(domainbed):
     dataset = domainbed.datasets.RotatedDigits(None, [0], NOISE)
     clean = domainbed.datasets.RotatedDigits(None, [0], {})
