@@ -152,6 +152,8 @@ class Backbone(nn.Module):
             has_weights = any(p.requires_grad for p in module.parameters(recurse=False))
             return bool(has_weights or is_hooked or "forward" in vars(module))
 
+        if self._forward_pre_hooks or "forward" in vars(self):
+            self.frozen_stages = 0
         for index, layers in enumerate([*self.stages().values()][: self.frozen_stages]):
             if any(may_learn(module) for layer in layers for module in layer.modules()):
                 self.frozen_stages = index

@@ -9,6 +9,20 @@ from dgproto_algo.spec.recipes import RECIPES
 from dgproto_algo.spec.resolve import declared_values
 from dgproto_algo.spec.run import RunSpec
 
+# The keys that only shape a term, by the weight or the share that turns it off at 0.
+_SHAPING = {
+    "lambda_margin": ("margin", "top_k"),
+    "lambda_collab": ("lambda_neg", "percentile", "neg_loss", "attention_grad"),
+    "lambda_neg": ("neg_loss",),
+    "elr_lambda": ("elr_beta",),
+    "sce_beta": ("sce_log_zero",),
+    "miro_lambda": ("miro_lr_mult",),
+    "mixstyle_p": ("mixstyle_alpha",),
+    "cutmix_prob": ("cutmix_beta",),
+    "forget_rate": ("forget_ramp",),
+    "dividemix_warmup": ("dividemix_entropy",),
+}
+
 
 def refuse_idle(specs: Sequence[RunSpec]) -> None:
     """Refuse a key that is idle in every run that sets it. A grid may set one for some only."""
@@ -36,6 +50,9 @@ def _asked(spec: RunSpec) -> list[str]:
 def _reasons(spec: RunSpec) -> dict[str, str]:
     hparams, keys = spec.hparams, hparams_of(spec.algorithm)
     found = {name: key.idle(hparams) for name, key in keys.items() if key.idle}
+    for weight, shaping in _SHAPING.items():
+        if hparams.get(weight) == 0:
+            found |= dict.fromkeys(shaping, f"{weight} is 0")
     if hparams["eoa_start"] >= spec.steps:
         found["eoa_start"] = "the run ends before it"
     for callback in registry.callback_classes():

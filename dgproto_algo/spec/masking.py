@@ -6,7 +6,7 @@ from typing import Any
 from dgproto_algo.hparams.spec import Hparams, seed_hash
 
 _FILE_KEYS = ("weights", "noise_matrix")
-_ABSOLUTE = re.compile(r"(/|~[\w.-]*[/\\]|[A-Za-z]:[/\\]|\\\\).")
+_ABSOLUTE = re.compile(r"(/|file:|~[\w.-]*[/\\]|[A-Za-z]:[/\\]|\\\\).")
 _MASK = re.compile(r"path-[0-9a-f]{8}")
 
 

@@ -13,7 +13,7 @@ from dgproto_algo.data.dataset import Indices
 from dgproto_algo.data.decode import DECODING
 from dgproto_algo.data.feed import Feed, FrozenOutputs, Images
 from dgproto_algo.data.load import reads_as_seen
-from dgproto_algo.errors import warn
+from dgproto_algo.errors import UserError, warn
 from dgproto_algo.machine import cache_home
 from dgproto_algo.spec.registry import dataset_info
 from dgproto_algo.spec.run import RunSpec
@@ -25,8 +25,12 @@ _VERSION = 1  # of what the stages compute and of the files; part of every key
 
 def use_cached_features(run: Run, algorithm: Trainable, feed: Feed) -> None:
     """Switch the feed and the backbone over to cached features, if that changes no result."""
-    backbone_of(algorithm).count_frozen()
-    if not backbone_of(algorithm).frozen_stages or run.spec.no_cache:
+    backbone = backbone_of(algorithm)
+    backbone.count_frozen()
+    may_hide_adapters = run.spec.code and backbone.frozen_stages and not algorithm.needs_images
+    if may_hide_adapters and backbone.frozen_output(feed.images[np.arange(1)]).requires_grad:
+        backbone.frozen_stages = 0
+    if not backbone.frozen_stages or run.spec.no_cache:
         return
     if feed.crops:
         print("Features are not cached, since data_augmentation changes the images at every step")
@@ -36,6 +40,17 @@ def use_cached_features(run: Run, algorithm: Trainable, feed: Feed) -> None:
         print(f"Features are not cached, since {name} needs the images themselves (needs_images)")
         return
     feed.images = cached_outputs(algorithm, feed.images, run.spec)
+
+
+def refuse_unfreezing(algorithm: Trainable) -> None:
+    """Layers whose output is cached never run, so they could not learn."""
+    backbone = backbone_of(algorithm)
+    skipped = backbone.frozen_layers() if backbone.skips_frozen else []
+    if any(weight.requires_grad for layer in skipped for weight in layer.parameters()):
+        raise UserError(
+            "layers were unfrozen after their output was cached; set needs_images = True in the "
+            "algorithm, or pass --no_cache"
+        )
 
 
 def cached_outputs(algorithm: Trainable, images: Images, spec: RunSpec) -> Images:

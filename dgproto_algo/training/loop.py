@@ -21,6 +21,7 @@ from dgproto_algo.training import resume, speed
 from dgproto_algo.training.attributes import Attributes, UnsavableError
 from dgproto_algo.training.callbacks.base import Callback
 from dgproto_algo.training.evaluation import Evaluator, Scores, accuracy_fields, mean_accuracy
+from dgproto_algo.training.features import refuse_unfreezing
 from dgproto_algo.training.graph import GraphedStep, Step
 from dgproto_algo.training.log import TermMeans
 from dgproto_algo.training.preparation import Run
@@ -176,6 +177,7 @@ class Trainer:
     def _checkpoint(self) -> None:
         step = self.step
         if not self._row:
+            refuse_unfreezing(self.algorithm)
             scores, val_acc, val_loss = self._validate(self.run.spec.eval_all)
             figures = accuracy_fields(scores) | self.evaluator.noisy_fields(scores)
             own = {"step": step, "val_acc": val_acc, "val_loss": val_loss}

@@ -22,6 +22,7 @@ IDLE = [
     ({"clean_rounds": 2, "clean_labels": True, **FROZEN}, {"freeze_until": "stem"}),
     ({"gce_q": 0.5}, {"main_loss": "gce"}),
     ({"lambda_align": 0.3, **FROZEN}, {"lambda_align": 0}),
+    ({"margin": 0.3, "lambda_margin": 0}, {"lambda_margin": 0.1}),
     ({"noisy_val": True}, {"noise_type": "pair", "noise_rate": 0.2}),
     ({"resnet_dropout": 0.1}, {"backbone": "resnet18.tv_in1k"}),
 ]

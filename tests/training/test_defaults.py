@@ -90,3 +90,45 @@ def test_adapters_in_a_frozen_backbone_train_as_without_the_cache(folders, tmp_p
     adapters = [weight for name, weight in cached.items() if name.endswith(".up")]
     assert len(adapters) == 24 and all(weight.any() for weight in adapters)
     torch.testing.assert_close(cached, plain, atol=1e-3, rtol=0)
+
+
+class Prompted(dg.ERM):
+    needs_images = False
+
+    def build(self):
+        self.prompt = torch.nn.Parameter(torch.zeros(()))
+        self.featurizer.register_forward_pre_hook(lambda _, inputs: inputs[0] + self.prompt)
+
+
+class Disguised(dg.ERM):
+    needs_images = False
+
+    def build(self):
+        self.prompt = prompt = torch.nn.Parameter(torch.zeros(()))
+
+        class Shifted(torch.nn.Conv2d):
+            def forward(self, x):
+                return super().forward(x + prompt)
+
+        next(m for m in self.featurizer.modules() if type(m) is torch.nn.Conv2d).__class__ = Shifted
+
+
+class Thawing(dg.ERM):
+    needs_images = False
+
+    def before_step(self, step, training_pass):
+        self.featurizer.requires_grad_(step > 0)
+
+
+FROZEN = {"steps": 2, "device": "cpu", "hparams": {"batch_size": 2, "freeze_until": "all"}}
+
+
+@pytest.mark.parametrize("algorithm", [Prompted, Disguised])
+def test_an_adapter_that_no_frozen_layer_owns_trains(algorithm, tmp_path):
+    dg.train(algorithm, output_dir=tmp_path, dataset="Debug28", **FROZEN)
+    assert load_file(tmp_path / "swad.safetensors")["prompt"] != 0
+
+
+def test_cached_layers_cannot_be_unfrozen(tmp_path):
+    with pytest.raises(dg.UserError, match="unfrozen after their output was cached"):
+        dg.train(Thawing, output_dir=tmp_path, dataset="Debug28", **FROZEN)
