@@ -80,6 +80,7 @@ import dgproto_algo as dg
 @dg.register_callback
 class Killer(dg.Callback):
     switch = None
+    changes_training = False
 
     def before_step(self, step):
         if step == 7:

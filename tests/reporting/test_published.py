@@ -1,7 +1,6 @@
 """The committed figures, which also stand for files of format 1 that must keep opening."""
 
 import re
-from dataclasses import replace
 
 import pytest
 
@@ -38,7 +37,7 @@ def test_they_are_the_runs_of_the_grids_beside_them(file, monkeypatch):
     sources = CIFAR if grid == "noise_cifar10n" else [{}]
     blocks, overrides = load_grid(grid, beside=file.parent), {}
     if grid == "pacs_resnet50":  # of which only a shorter version has been run
-        blocks, overrides = [replace(blocks[0], steps=1501)], {"precision": "bf16"}
+        sources, overrides = [{"steps": 1501}], {"precision": "bf16"}
     plans = [plan.make_plan(blocks, flags, overrides) for flags in sources]
     found, jobs = [line["name"] for line in lines], {name for p in plans for name in p.jobs}
     assert len(found) == len(set(found))

@@ -127,7 +127,8 @@ def _cmdline(process):
 
 @pytest.mark.slow
 def test_one_failure_stops_nothing_else_and_shows(tmp_path, capsys):
-    grid = GRID.replace("ensemble = 2", "vary = { lr = [1e30, 1e-3] }").replace("80", "3")
+    grid = GRID.replace("ensemble = 2", "vary = { lr = [1e30, 1e-3] }")
+    grid = grid.replace("steps = 80", "steps = 3").replace(", eoa_start = 10", "")
     assert main(words("launch", tmp_path, grid=grid)) == 1
     output = capsys.readouterr().out
     assert "1 done, 0 running, 1 failed" in output and "training diverged" in output
