@@ -195,7 +195,8 @@ class _Writer:
             view = value.shape, value.stride(), value.storage_offset()
             return node | {"tensor": None, "base": self.refer(base, where), "view": view}
         strides = torch.empty_like(value, device="meta").stride()
-        if strides == value.stride() and 0 < value.nbytes == storage.nbytes():
+        is_whole = strides == value.stride() and 0 < value.nbytes == storage.nbytes()
+        if is_whole and storage.data_ptr():  # a subclass that wraps its data has no address
             self._memory.setdefault(place, value)
         # Fused optimisers walk a parameter and its moments as flat memory, so strides matter.
         return node | {"tensor": value, "strides": strides, "host": self._is_on_host(value.device)}

@@ -88,7 +88,7 @@ def changed(row, **values):
     ("change", "message"),
     [
         (changed(3, label=" "), "the label is empty in labels.csv, row 5; -1 marks"),
-        (changed(3, domain=""), "the domain is empty in labels.csv, row 5; -1 marks"),
+        (changed(3, domain=""), "the domain is empty in labels.csv, row 5$"),
         (changed(4, path="gone.png"), r"files are missing .* row 6 \(gone.png\)"),
         (changed(15, path="art/cat/00.png"), "has two labels in labels.csv, row 2 .*, row 17 "),
         (changed(1, path="art/cat/00.png", split="test"), "in two splits .* row 2 .*, row 3 "),

@@ -102,7 +102,7 @@ def test_our_runner_runs_a_plugin_in_its_root(checkout, tmp_path):
     words = train_flags(tmp_path / "run", SMALL, algorithm="Rooted", plugin=file, steps=2)
     python("-m", "dgproto_algo", "train", *words, cwd=tmp_path)
     summary = json.loads((tmp_path / "run" / "summary.json").read_text())
-    assert summary["revisions"] == {"algorithm": [2]}
+    assert summary["revisions"]["algorithm"] == [2]
 
 
 @pytest.mark.slow

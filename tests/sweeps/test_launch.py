@@ -218,7 +218,10 @@ def test_only_a_killed_job_is_retried(ending, attempts, cause, tmp_path):
 def test_jobs_save_before_an_interrupted_launcher_exits(send, tmp_path):
     flags = words("launch", tmp_path, "--jobs", "1", "--steps", "100000")
     command = [sys.executable, "-m", "sweeps", *flags]
-    with subprocess.Popen(command, process_group=0, stderr=subprocess.PIPE, text=True) as launcher:
+    # A shell's background job would pass on that it ignores SIGINT.
+    listen = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    options = {"process_group": 0, "preexec_fn": listen, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **options) as launcher:
         curve = wait_for(lambda: next(tmp_path.glob("*/*/curve.jsonl"), None))
         send(launcher.pid, signal.SIGINT)
         assert launcher.wait() == 130
