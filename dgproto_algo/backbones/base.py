@@ -32,6 +32,10 @@ def plain_on_mps(x: Tensor) -> Tensor:
     return x.to(memory_format=torch.contiguous_format).contiguous() if x.is_mps else x
 
 
+def plain_input(layer: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+    return plain_on_mps(inputs[0])
+
+
 def fast_layout(x: Tensor) -> Tensor:
     """Return ``[N, C, H, W]`` in channels-last memory, where that is safe."""
     return plain_on_mps(x) if x.is_mps else x.contiguous(memory_format=torch.channels_last)
@@ -148,7 +152,8 @@ class Backbone(nn.Module):
         """End the frozen stages before the first in which an algorithm has put an adapter."""
 
         def may_learn(module: nn.Module) -> bool:
-            is_hooked = module._forward_hooks or module._forward_pre_hooks
+            hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+            is_hooked = any(hook is not plain_input for hook in hooks)
             has_weights = any(p.requires_grad for p in module.parameters(recurse=False))
             return bool(has_weights or is_hooked or "forward" in vars(module))
 

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from dgproto_algo.backbones.base import Backbone, plain_on_mps
+from dgproto_algo.backbones.base import Backbone, plain_input
 from dgproto_algo.backbones.small_cnn import LAYOUTS, SmallCNN
 from dgproto_algo.errors import UserError
 from dgproto_algo.hparams.spec import Hparams
@@ -27,12 +27,8 @@ def build_backbone(channels: int, hparams: Hparams, side: int | None = None) -> 
         backbone.freeze_until(hparams["freeze_until"])
     for layer in backbone.modules() if torch.backends.mps.is_available() else ():
         if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):  # some networks permute before one
-            layer.register_forward_pre_hook(_plain_input)
+            layer.register_forward_pre_hook(plain_input)
     return backbone.to(memory_format=torch.channels_last)
-
-
-def _plain_input(layer: nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
-    return plain_on_mps(inputs[0])
 
 
 def starts_pretrained(hparams: Hparams) -> bool:

@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 import dgproto_algo as dg
+from dgproto_algo.backbones import build_backbone
 from dgproto_algo.results import collect
 from dgproto_algo.workflows.train import resolve_run
 from sweeps.cli import main as sweeps
@@ -132,3 +133,11 @@ def test_an_adapter_that_no_frozen_layer_owns_trains(algorithm, tmp_path):
 def test_cached_layers_cannot_be_unfrozen(tmp_path):
     with pytest.raises(dg.UserError, match="unfrozen after their output was cached"):
         dg.train(Thawing, output_dir=tmp_path, dataset="Debug28", **FROZEN)
+
+
+def test_our_hooks_for_an_apple_gpu_are_no_adapters(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    given = {"backbone": "resnet18", "pretrained": False, "freeze_until": "all"}
+    backbone = build_backbone(3, dg.default_hparams("ERM", "PACS") | given)
+    backbone.count_frozen()
+    assert backbone.all_frozen and any(layer._forward_pre_hooks for layer in backbone.modules())
