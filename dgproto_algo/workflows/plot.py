@@ -48,7 +48,7 @@ def confusion(runs: Sequence[str], split: str | None, selection: str | None) -> 
     counts, domains = np.zeros((len(classes), len(classes)), int), []
     for record in records:
         outputs = record.outputs(selection)
-        if not (parts := [key for key in outputs if FIGURES[key[1]] == split]):
+        if not (parts := [key for key in outputs if FIGURES.get(key[1]) == split]):
             raise UserError(f"{record.folder.path} has no {split} results of a {selection} model")
         for env, part in sorted(parts):
             logits, labels = outputs[env, part]

@@ -6,6 +6,7 @@ from safetensors.torch import load_file
 
 import dgproto_algo as dg
 from dgproto_algo.backbones import build_backbone
+from dgproto_algo.cli.main import main
 from dgproto_algo.results import collect
 from dgproto_algo.workflows.train import resolve_run
 from sweeps.cli import main as sweeps
@@ -73,6 +74,8 @@ def test_fixes_to_the_tests_alone_leave_the_accuracy_on_given_labels(folders, tm
         assert found["ood_given_acc"] == before[name]["ood_acc"] != found["ood_acc"]
         assert found["id_given_acc"] == before[name]["id_acc"]
     assert "OOD, as given" in capsys.readouterr().out
+    plot = ["plot", "confusion", str(tmp_path / "after"), "--output", str(tmp_path / "a.png")]
+    assert main(plot) == 0
     table = collect(tmp_path / "after", selections=["iid"]).query("domain == 'art'")
     assert table.set_index("metric")["mean"]["ood_given"] == pytest.approx(
         100 * before["iid"]["ood_acc"]
