@@ -89,7 +89,7 @@ class DomainData:
 
     def with_classes_of_sources(self, held_out: Collection[int]) -> "DomainData":
         """Drop the classes that only tests have, whose images get the label ``NO_CLASS``."""
-        is_seen = ~np.isin(np.repeat(np.arange(len(self.sizes)), self.sizes), list(held_out))
+        is_seen = ~self.in_domains(held_out)
         if self.splits is not None:
             is_seen &= self.splits != TEST
         seen = np.unique(self.labels[is_seen & self.kept])
@@ -123,6 +123,10 @@ class DomainData:
     def spans(self) -> list[Indices]:
         """The numbers of each domain's images."""
         return np.split(np.arange(len(self.labels)), self.starts[1:])
+
+    def in_domains(self, envs: Collection[int]) -> NDArray[np.bool_]:
+        """Mark the images of these domains."""
+        return np.isin(np.repeat(np.arange(len(self.sizes)), self.sizes), list(envs))
 
     def locate(self, image: int) -> tuple[str, int, str]:
         """Return an image's domain, its number within that, and its file if it has one."""

@@ -65,7 +65,7 @@ def crossing_copies(
             is_test = part == ("in" if env in held_out else "id")
             rank[images] = TEST if is_test else VAL if part in ("val", "out") else TRAIN
             claim[images] = rank[images]
-    is_held_out = np.isin(np.repeat(np.arange(len(data.sizes)), data.sizes), list(held_out))
+    is_held_out = data.in_domains(held_out)
     highest = np.zeros(len(sets), np.int64)
     np.maximum.at(highest, sets[data.kept], claim[data.kept])
     of_held_out = ~is_held_out & (rank < TEST) & np.isin(sets, sets[is_held_out & data.kept])

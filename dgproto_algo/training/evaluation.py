@@ -15,7 +15,7 @@ from dgproto_algo.backbones import Backbone, pool
 from dgproto_algo.data.dataset import Indices
 from dgproto_algo.data.feed import FrozenOutputs, Images
 from dgproto_algo.data.splits import Splits
-from dgproto_algo.store.metrics import AS_GIVEN, Outputs
+from dgproto_algo.store.metrics import AS_GIVEN, Outputs, accuracy
 
 Part = tuple[int, str]
 DOMAINBED_BATCH = 64
@@ -30,7 +30,7 @@ class Score:
 
     @property
     def accuracy(self) -> float:
-        return int((self.logits.argmax(dim=1) == self.labels).sum()) / len(self.labels)
+        return accuracy(self.logits.numpy(), self.labels.numpy())
 
     @property
     def loss(self) -> float:
