@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dgproto_algo.caveats import tally
 from dgproto_algo.errors import UserError
 from dgproto_algo.progress import progress_bar
-from dgproto_algo.spec.identity import pairs_text
+from dgproto_algo.spec.rows import pairs_text
 from dgproto_algo.spec.run import RunSpec
 from dgproto_algo.store.folder import RunFolder
 from dgproto_algo.store.record import RunRecord

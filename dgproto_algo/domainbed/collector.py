@@ -6,9 +6,9 @@ from typing import Any
 
 from dgproto_algo.errors import UserError
 from dgproto_algo.hparams.spec import Role, Scope
-from dgproto_algo.spec.identity import Noise, as_pairs, pairs_text
 from dgproto_algo.spec.owners import all_hparams
 from dgproto_algo.spec.resolve import parse_overrides
+from dgproto_algo.spec.rows import Noise, as_pairs, pairs_text
 from dgproto_algo.store.folder import Record
 
 

@@ -13,7 +13,7 @@ from dgproto_algo.caveats import tally
 from dgproto_algo.hparams.spec import Role
 from dgproto_algo.reporting.selection import OPTIMISER_KEYS, SELECTIONS, grouped
 from dgproto_algo.spec.catalog import ALGORITHMS
-from dgproto_algo.spec.identity import Noise, Setting, pairs_text
+from dgproto_algo.spec.rows import Noise, Setting, pairs_text
 from dgproto_algo.spec.shared import shared_defaults
 
 SPREADS = {

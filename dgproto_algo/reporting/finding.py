@@ -10,7 +10,7 @@ from dgproto_algo.errors import UserError, some, warn
 from dgproto_algo.reporting.reading import FinishedRun, read_folder, read_runs_file
 from dgproto_algo.reporting.runs_file import is_runs_file
 from dgproto_algo.reporting.selection import by_row
-from dgproto_algo.spec.identity import told_apart
+from dgproto_algo.spec.rows import told_apart
 from dgproto_algo.store.folder import RunFolder
 
 _MARKERS = {"results.jsonl", "summary.json", "run.json", "out.txt", "failure.txt", "slurm_job.txt"}

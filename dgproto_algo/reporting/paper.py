@@ -10,7 +10,7 @@ from typing import NamedTuple
 from dgproto_algo.reporting.cells import Row, average_of
 from dgproto_algo.reporting.selection import grouped
 from dgproto_algo.reporting.tables import ABSENT, TERMS, Style, Table, row_notes, term_marks
-from dgproto_algo.spec.identity import Noise, Pairs, pairs_text
+from dgproto_algo.spec.rows import Noise, Pairs, pairs_text
 
 TITLES = {
     1: "ablation on PACS, with SWAD",

@@ -19,7 +19,7 @@ from dgproto_algo.errors import some, warn
 from dgproto_algo.reporting.cells import CONFIDENCE, Row
 from dgproto_algo.reporting.selection import grouped
 from dgproto_algo.reporting.tables import labelled, row_notes, views
-from dgproto_algo.spec.identity import Noise
+from dgproto_algo.spec.rows import Noise
 from dgproto_algo.store.folder import CURVE_BOOKKEEPING, Record
 
 _MARKERS = "osD^vP*X<>"

@@ -14,7 +14,7 @@ from dgproto_algo.caveats import Caveat, from_records
 from dgproto_algo.errors import UserError, warn
 from dgproto_algo.hparams.spec import integer
 from dgproto_algo.spec.catalog import DATASETS
-from dgproto_algo.spec.identity import Pairs, Setting, pinned_keys, setting_of
+from dgproto_algo.spec.rows import Pairs, Setting, pinned_keys, setting_of
 from dgproto_algo.spec.run import RunSpec
 from dgproto_algo.store import migrate
 from dgproto_algo.store.folder import Record, RunFolder, check_format, read_lines

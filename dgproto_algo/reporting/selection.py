@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from dgproto_algo.errors import UserError, some, warn
 from dgproto_algo.reporting.reading import Accuracies, FinishedRun
-from dgproto_algo.spec.identity import Setting
+from dgproto_algo.spec.rows import Setting
 
 SELECTIONS = {
     "iid": "training-domain validation set",

@@ -8,7 +8,7 @@ from dgproto_algo.errors import some, unknown
 from dgproto_algo.hparams.spec import Role
 from dgproto_algo.reporting.cells import CONFIDENCE, SPREADS, TEST_METRICS, Cell, Difference, Row
 from dgproto_algo.reporting.selection import grouped
-from dgproto_algo.spec.identity import ABLATED, Setting, pairs_text
+from dgproto_algo.spec.rows import ABLATED, Setting, pairs_text
 
 TERMS = ("main", *ABLATED.values())  # of ProtoCollab
 ABSENT = "-"

@@ -1,38 +1,28 @@
 """What makes a run the run it is. It all follows from the :class:`Role` of each setting.
 
-That covers whether a folder holds the same run, a job's name, what an ensemble's members share,
-and a table's rows.
+That covers whether a folder holds the same run, a job's name, and what an ensemble's members
+share. ``rows.py`` sorts runs into a table's rows by the same roles.
 """
 
 import hashlib
 import json
-from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from dgproto_algo.errors import UserError, some
-from dgproto_algo.hparams.spec import Hparams, Role, seed_hash
+from dgproto_algo.hparams.spec import Hparams, Role
 from dgproto_algo.spec import registry
-from dgproto_algo.spec.catalog import DATASETS
 from dgproto_algo.spec.code import original
 from dgproto_algo.spec.flags import FLAGS
-from dgproto_algo.spec.masking import without_absolute_paths, without_files
 from dgproto_algo.spec.owners import all_hparams, common_hparams, declared_by, hparams_of
-from dgproto_algo.spec.resolve import asks_for_noise, declared_values, search_seed
-from dgproto_algo.spec.run import RunSpec, revision_text
-
-Pairs = tuple[tuple[str, Any], ...]
+from dgproto_algo.spec.resolve import declared_values, search_seed
+from dgproto_algo.spec.run import RunSpec
 
 RUN = frozenset(Role) - {Role.NONE, Role.SOURCE}
 MODEL = RUN - {Role.OUTPUT, Role.AVERAGING}  # decide the weights that are trained
 EXAMPLES = frozenset({Role.DATA, Role.SPLIT})  # decide who sees which images, with which labels
-_ROW = frozenset({Role.SHARED, Role.METHOD, Role.CALLBACK, Role.AVERAGING})
-
-ABLATED = {"lambda_collab": "collab", "lambda_margin": "margin", "lambda_align": "align"}
-_NAMED_SOURCES = ("label_column", "given_splits")  # by which tables name a user's data
-_USUAL_REVISIONS = {"crop": 2}  # tables name any other, and any but 1 of the other parts
+ROW = frozenset({Role.SHARED, Role.METHOD, Role.CALLBACK, Role.AVERAGING})
 
 
 def differences(
@@ -108,7 +98,7 @@ def job_changes(spec: RunSpec, searching: bool) -> Hparams:
 def job_name(spec: RunSpec, changes: Hparams) -> str:
     """Name a job before its data is read: files count by their names, wherever they lie."""
     flags = {name: getattr(spec, name) for name, flag in FLAGS.items() if flag.role in RUN}
-    return folder_name(spec, spec.algorithm, flags | _source_names(spec) | {"hparams": changes})
+    return folder_name(spec, spec.algorithm, flags | source_names(spec) | {"hparams": changes})
 
 
 def folder_name(spec: RunSpec, title: str, content: object) -> str:
@@ -118,224 +108,10 @@ def folder_name(spec: RunSpec, title: str, content: object) -> str:
     return f"{spec.dataset}-{title}-env{held_out}-trial{spec.trial_seed}-{digest}"
 
 
-def _source_names(spec: RunSpec) -> dict[str, Any]:
+def source_names(spec: RunSpec) -> dict[str, Any]:
     names = spec.source_flags()
     if spec.manifest:
         names["manifest"] = [Path(file).name for file in spec.manifest]
     if spec.fixes:
         names["fixes"] = Path(spec.fixes).name
     return names
-
-
-@dataclass(frozen=True, order=True)
-class Noise:
-    """A protocol. ``matrix`` is a short digest of a user's transition matrix.
-
-    ``revision`` is empty for the first. ``rates`` is the JSON of any rates by domain, of which
-    ``rate`` is then the highest.
-    """
-
-    type: str = "none"
-    rate: float = 0.0
-    noisy_val: bool = False
-    matrix: str = ""
-    revision: str = ""
-    rates: str = ""
-
-    @classmethod
-    def of(cls, hparams: Hparams) -> "Noise":
-        if not asks_for_noise(hparams):
-            return cls()
-        matrix, rate, rates = hparams.get("noise_matrix"), hparams.get("noise_rate", 1), ""
-        if isinstance(rate, dict):
-            by_domain = {name: float(value) for name, value in sorted(rate.items()) if value}
-            rate, rates = max(by_domain.values()), json.dumps(by_domain, ensure_ascii=False)
-        return cls(
-            type="matrix" if matrix else hparams["noise_type"],
-            rate=float(rate),
-            noisy_val=hparams.get("noisy_val", False),
-            matrix=f"{seed_hash(matrix):08x}" if matrix else "",
-            rates=rates,
-        )
-
-    @property
-    def kind(self) -> str:
-        revision = self.revision and f"(revision {self.revision})"
-        rates = pairs_text(tuple(json.loads(self.rates or "{}").items()))
-        return " ".join(filter(None, [self.type, self.matrix, revision, rates]))
-
-    def __str__(self) -> str:
-        text = f"{self.kind} {self.rate:g}" if self.rate else "clean"
-        text = self.kind if self.rates else text
-        return f"{text} (noisy validation)" if self.noisy_val else text
-
-
-@dataclass(frozen=True)
-class Setting:
-    """A table's row: all of a run but its split, its seeds and what it merely puts out.
-
-    Attributes:
-        data: the data's fingerprint or, for DomainBed's runs, their ``data_dir``.
-        method: the keys of the algorithm and of the callbacks, where they are not the defaults.
-        recipe: what all algorithms share, where it is not the paper's protocol.
-        revisions: the unusual revisions of the method's parts, and code that tells it from another.
-        roles: of the keys in ``method``.
-    """
-
-    dataset: str
-    domains: tuple[str, ...]
-    data: str
-    algorithm: str
-    method: Pairs
-    recipe: Pairs
-    noise: Noise
-    revisions: Pairs = ()
-    roles: Mapping[str, Role] = field(default_factory=dict, compare=False)
-
-    @property
-    def variant(self) -> str:
-        """The algorithm or, for an ablation of ProtoCollab, its terms as the paper lists them."""
-        off = [name for name, value in self.method if name in ABLATED and value == 0]
-        if not off or self.algorithm != "ProtoCollab":
-            return self.algorithm
-        return "+".join(["main", *(term for name, term in ABLATED.items() if name not in off)])
-
-    @property
-    def tuning(self) -> Pairs:
-        """The part of ``method`` that :attr:`variant` does not already say."""
-        said = () if self.variant == self.algorithm else [(name, 0) for name in ABLATED]
-        return tuple(pair for pair in self.method if pair not in said)
-
-    def keys_of(self, *roles: Role) -> Pairs:
-        """Return the part of ``method`` that has these roles."""
-        return tuple(pair for pair in self.method if self.roles.get(pair[0]) in roles)
-
-    def without(self, pairs: Pairs) -> "Setting":
-        method = tuple(pair for pair in self.method if pair not in pairs)
-        recipe = tuple(pair for pair in self.recipe if pair not in pairs)
-        return replace(self, method=method, recipe=recipe)
-
-
-def setting_of(spec: RunSpec, domains: Sequence[str], members: Sequence[RunSpec] = ()) -> Setting:
-    """Return a run's or an ensemble's row. :func:`told_apart` completes those of a table."""
-    defaults, changed = spec.declared["defaults"], {}
-    for key, value in (spec.overrides | spec.hparams).items():
-        if key in defaults and key not in spec.declared["searched"]:
-            is_changed = value != defaults[key]
-        else:  # a search draws it, or DomainBed has its own default
-            is_changed = key in spec.overrides and (key in defaults or value is not None)
-        if is_changed and spec.role(key) in _ROW and key not in spec.declared["ignored"]:
-            changed[key] = value
-    if spec.weights_digest:
-        changed["weights"] = spec.weights_digest
-    roles = {key: spec.role(key) for key in changed}
-    if members:
-        changed["members"], roles["members"] = _members_text(members), Role.AVERAGING
-    shared = {key: value for key, value in changed.items() if roles[key] == Role.SHARED}
-    revisions = {
-        f"{part} revision": revision_text(numbers)
-        for part, numbers in spec.revisions.items()
-        if numbers != [_USUAL_REVISIONS.get(part, 1)]
-    }
-    if "crop revision" in revisions:
-        shared["crop revision"] = revisions.pop("crop revision")
-    noise = replace(Noise.of(spec.hparams), revision=revisions.pop("noise revision", ""))
-    return Setting(
-        dataset=spec.dataset,
-        domains=tuple(domains),
-        data=spec.fingerprint,
-        algorithm=spec.algorithm,
-        method=as_pairs({key: value for key, value in changed.items() if key not in shared}),
-        recipe=as_pairs(shared | _unusual_flags(spec)),
-        noise=noise,
-        revisions=as_pairs(revisions),
-        roles=roles,
-    )
-
-
-def pinned_keys(spec: RunSpec) -> Pairs:
-    """Return the searched keys that a run fixed at their defaults.
-
-    It belongs with the plain default run, unless a search with those keys fixed was run as well.
-    """
-    defaults, values = spec.declared["defaults"], spec.overrides | spec.hparams
-    keys = spec.overrides.keys() & spec.declared["searched"]
-    if spec.harness != "dgproto":
-        keys -= {"batch_size"}  # whose default is another there
-    return as_pairs({key: values[key] for key in keys if values[key] == defaults[key]})
-
-
-def _unusual_flags(spec: RunSpec) -> dict[str, Any]:
-    info, ours = DATASETS.get(spec.dataset), spec.harness == "dgproto"
-    usual = {n: f.default for n, f in FLAGS.items() if f.role in (Role.DATA, Role.SHARED)} | {
-        "dataset": spec.dataset,
-        "harness": "dgproto",
-        "steps": info and info.steps,
-        "checkpoint_freq": info.checkpoint_freq if info and ours else 0,
-    }
-    found = {name: getattr(spec, name) for name in usual if getattr(spec, name) != usual[name]}
-    if spec.fixes:
-        found["fixes"] = True  # the fingerprint tells which
-    return found | {n: value for n, value in spec.source_flags().items() if n in _NAMED_SOURCES}
-
-
-def _members_text(members: Sequence[RunSpec]) -> int | str:
-    """Count an ensemble's members; mark a mixed ensemble so that it pools only with its like."""
-    if not any(differences(members[0], member, _ROW) for member in members):
-        return len(members)
-    keys = ("algorithm", "steps", "hparams", "hparams_seed")
-    flags = [replace(member, overrides=without_files(member.overrides)).args for member in members]
-    asked = sorted([str(args[key]) for key in keys] for args in flags)
-    return f"{len(members)} mixed {seed_hash(asked):08x}"
-
-
-def told_apart(runs: Sequence[tuple[Setting, RunSpec]]) -> list[Setting]:
-    """Add to each setting the code and the defaults in which it differs from a namesake's."""
-    code, defaults = defaultdict(set), defaultdict(set)
-    for setting, spec in runs:
-        for name, digest in _code_by_name(spec).items():
-            code[name].add(digest)
-        for key, value in _own_defaults(setting, spec):
-            defaults[setting, key].add(value)
-    settings = []
-    for setting, spec in runs:
-        moved = [p for p in _own_defaults(setting, spec) if len(defaults[setting, p[0]]) > 1]
-        # A callback that is always on has neither a key nor a revision to show for it.
-        edited = {
-            part: digest
-            for (part, name), digest in _code_by_name(spec).items()
-            if len(code[part, name]) > 1 or part not in spec.revisions
-        }
-        noise = setting.noise
-        if "noise" in edited:
-            noise = replace(noise, revision=f"{noise.revision or 1}, code {edited.pop('noise')}")
-        method = (*setting.method, *((f"default {key}", value) for key, value in moved))
-        revisions = (*setting.revisions, *((f"{p} code", d) for p, d in sorted(edited.items())))
-        settings.append(replace(setting, method=method, noise=noise, revisions=revisions))
-    return settings
-
-
-def _code_by_name(spec: RunSpec) -> dict[tuple[str, str], str]:
-    names = {"algorithm": f"{spec.harness} {spec.algorithm}", "noise": Noise.of(spec.hparams).type}
-    return {
-        (part, names.get(part, part)): original(spec.code.get(part, "unknown"))
-        for part in spec.revisions | spec.code
-    }
-
-
-def _own_defaults(setting: Setting, spec: RunSpec) -> Pairs:
-    keys = {*spec.declared["own"], *spec.declared["searched"]} - dict(setting.method).keys()
-    return as_pairs({key: spec.declared["defaults"][key] for key in keys if spec.role(key) in _ROW})
-
-
-def as_pairs(values: Mapping[str, Any]) -> Pairs:
-    return tuple(
-        (name, json.dumps(value, sort_keys=True) if isinstance(value, list | dict) else value)
-        for name, value in sorted(without_absolute_paths(dict(values)).items())
-    )
-
-
-def pairs_text(pairs: Pairs) -> str:
-    return ", ".join(
-        f"{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in pairs
-    )
