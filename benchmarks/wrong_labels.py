@@ -19,10 +19,12 @@ from sklearn.metrics import f1_score, roc_auc_score
 from sklearn.model_selection import cross_val_predict
 from sklearn.preprocessing import normalize
 
+from benchmarks.pools import add_sources
 from dgproto_algo.detection.arrays import find_wrong_labels
 from dgproto_algo.detection.outliers import outlier_scores
 from dgproto_algo.detection.posterior import infer
-from dgproto_algo.workflows.audit import DEFAULTS, features_of
+from dgproto_algo.spec.recipes import STRONG_BACKBONE
+from dgproto_algo.workflows.audit import features_of
 from noise_protocols import corrupt_labels
 
 FILTERS = ("prune_by_noise_rate", "confident_learning", "predicted_neq_given")
@@ -36,7 +38,7 @@ OUTLIER_HEADINGS += "--:|" * 4
 Case = tuple[str, Any, Any, Any]  # a name, features, given labels and true ones
 
 
-def load(side: int, backbone: str = DEFAULTS["backbone"], **source: Any) -> tuple[Any, Any]:
+def load(side: int, backbone: str = STRONG_BACKBONE["backbone"], **source: Any) -> tuple[Any, Any]:
     hparams = {"image_size": side, "backbone": backbone}
     with contextlib.redirect_stdout(sys.stderr):
         data, _, features, _ = features_of(hparams=hparams, **source)
@@ -154,11 +156,8 @@ def bursts(data: Any, features: Any, data_dir: str, count: int = 30, frames: int
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("--data_dir", help="holds PACS")
-    add("--office", help="the folder of Office-31's three domains")
-    add("--cifar", nargs=2, metavar=("LABELS", "DIR"), help="CIFAR-10N's manifest, and its images")
-    add("--image_size", type=int, default=168, help="of Office-31 and CIFAR; PACS has 224")
+    add_sources(parser)
+    parser.add_argument("--image_size", type=int, default=168, help="but PACS has 224")
     args = parser.parse_args()
     cases: list[Case] = []
     if args.cifar:

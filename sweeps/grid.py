@@ -12,7 +12,7 @@ from dgproto_algo.errors import UserError, unknown
 from dgproto_algo.hparams.spec import TEXT, Hparams, Role, integer
 from dgproto_algo.spec.flags import FLAGS
 from dgproto_algo.spec.plugins import locate
-from dgproto_algo.spec.recipes import find_recipe
+from dgproto_algo.spec.recipes import check_recipe
 from dgproto_algo.spec.resolve import strict_json
 from dgproto_algo.text import read_text
 
@@ -32,6 +32,7 @@ class Block:
 
     datasets: list[str]
     algorithms: list[str]
+    recipe: str | None = None
     trials: int = 3
     test_envs: Any = "each"
     hparams: Hparams = field(default_factory=dict)
@@ -178,11 +179,10 @@ def _listed(key: str, value: Any) -> Any:
 def _block(values: dict[str, Any], folder: Path) -> Block:
     """Files are named from the grid's own ``folder``."""
     if "recipe" in values:
-        recipe = find_recipe(values.pop("recipe"))
-        values = {"algorithms": [recipe.algorithm]} | values
-        values["hparams"] = recipe.under(values["hparams"])
+        check_recipe(values["recipe"])
+        values = {"algorithms": ["ERM"]} | values
     for key in values.keys() - {*_BLOCK_KEYS, *_FLAG_KEYS}:
-        raise unknown("key", key, [*_BLOCK_KEYS, *_FLAG_KEYS, *_FILE_KEYS, "recipe"])
+        raise unknown("key", key, [*_BLOCK_KEYS, *_FLAG_KEYS, *_FILE_KEYS])
     if values.get("manifest"):
         values.setdefault("datasets", ["Manifest"])
         values["manifest"] = [folder / Path(f).expanduser() for f in _texts("manifest", values)]

@@ -75,7 +75,9 @@ def launch(plan: Plan, options: Options) -> int:
     if tasks:
         options.output_dir.mkdir(parents=True, exist_ok=True)
         ended = contextlib.closing(launcher.run(tasks, options))
-        bar = progress_bar("Sweep", len(tasks), "job", mininterval=0, disable=options.no_wait)
+        bar = progress_bar(
+            "Sweep", len(tasks), "job", silent=True, mininterval=0, disable=options.no_wait
+        )
         with _sigterm_as_interrupt(), ended as tasks_ending, bar:
             for task in tasks_ending:
                 failed += not task.folder.done.exists()

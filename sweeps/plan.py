@@ -21,7 +21,7 @@ from dgproto_algo.spec.owners import all_hparams, hparams_of
 from dgproto_algo.spec.plugins import load_plugins, locate
 from dgproto_algo.spec.run import RunSpec
 from dgproto_algo.store.folder import RunFolder
-from dgproto_algo.store.record import stored_spec
+from dgproto_algo.store.record import has_first_rules, stored_spec
 from dgproto_algo.workflows.ensemble import ensemble_name
 from dgproto_algo.workflows.train import resolve_run
 from sweeps.grid import Block
@@ -137,7 +137,9 @@ def _expand(block: Block, flags: Mapping[str, Any], overrides: Hparams) -> Itera
     owned |= {name for algorithm in block.algorithms for name in _own_keys(algorithm)}
     foreign = {algorithm: owned - _own_keys(algorithm) for algorithm in block.algorithms}
     for dataset in block.datasets:
-        held_outs = _held_outs(block.test_envs, _domains(checked_flags(dataset=dataset, **flags)))
+        checked = checked_flags(dataset=dataset, **flags)
+        held_outs = _held_outs(block.test_envs, _domains(checked))
+        first_recipe = block.recipe is not None and _began_first(checked)
         # Leave-one-out selection compares every checkpoint of single and paired runs.
         has_pairs = any(len(held_out) == 2 for held_out in held_outs)
         shared = {**flags, "dataset": dataset, "eval_all": flags.get("eval_all") or has_pairs}
@@ -151,6 +153,8 @@ def _expand(block: Block, flags: Mapping[str, Any], overrides: Hparams) -> Itera
         for hparams, algorithm, held_out, hparams_seed, trial in combinations:
             spec = resolve_run(
                 algorithm,
+                block.recipe,
+                first_recipe=first_recipe,
                 hparams=_without(foreign[algorithm], block, hparams | overrides),
                 test_envs=held_out,
                 hparams_seed=hparams_seed,
@@ -174,13 +178,16 @@ def _without(foreign: set[str], block: Block, hparams: Hparams) -> Hparams:
     return kept | {"eoa": True} if block.ensemble > 1 else kept
 
 
+def _began_first(flags: RunFlags) -> bool:
+    return has_first_rules(Path(flags.output_dir).glob(f"{flags.dataset}-*"))
+
+
 def _domains(flags: RunFlags) -> Sequence[str]:
     with contextlib.redirect_stderr(io.StringIO()):  # its warnings come again when it is loaded
         try:
             return domain_names(flags.dataset, flags.data_dir, flags)
         except UserError:  # but the release that began the sweep may have read the data
-            folders = map(RunFolder, Path(flags.output_dir).glob(f"{flags.dataset}-*"))
-            if not any(spec.first_rules for spec in filter(None, map(stored_spec, folders))):
+            if not _began_first(flags):
                 raise
             first = dataclasses.replace(flags, first_rules=True)
             return domain_names(flags.dataset, flags.data_dir, first)

@@ -91,7 +91,7 @@ def everything(root, data):
         lambda: (mean / "logits.safetensors").read_bytes(),
         lambda: dg.audit(hparams=small | {"precision": "default"}, **where).to_dict(),
         lambda: dg.find_wrong_labels(features, np.arange(60) % 3).to_dict(),
-        lambda: list(dg.load_model(run).classify([image])),
+        lambda: dg.load_model(run).predict(image).to_dict(),
         lambda: dg.load_model(run).preprocess(image).numpy().tobytes(),
         lambda: command("suspects", run, "--selection", "last", "--max_images", 1),
     ]

@@ -58,6 +58,7 @@ class Backbone(nn.Module):
         spatial_stages: whether every stage gives a map of positions, as a CNN's does.
         map_size: the largest side of the feature map, if it is to be averaged down.
         frozen_stages: how many stages, from the first, do not train.
+        published: if it is wholly frozen at the hub's weights, the norms that those had.
         skips_frozen: whether the input is :meth:`frozen_output`, computed earlier, and no image.
     """
 
@@ -70,6 +71,7 @@ class Backbone(nn.Module):
     spatial_stages = True
     map_size: int | None = None
     frozen_stages = 0
+    published: list[float] | None = None
     skips_frozen = False
 
     def __init__(self) -> None:
@@ -87,6 +89,11 @@ class Backbone(nn.Module):
     @property
     def all_frozen(self) -> bool:
         return self.frozen_stages == len(self.widths)
+
+    @property
+    def is_vector_function(self) -> bool:
+        """Whether it maps each image to one fixed vector, which takes little room to keep."""
+        return self.all_frozen and self.map_size == 1
 
     def frozen_layers(self) -> list[nn.Module]:
         return [

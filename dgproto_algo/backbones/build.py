@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from dgproto_algo.backbones.base import Backbone, plain_input
+from dgproto_algo.backbones.published import norms
 from dgproto_algo.backbones.small_cnn import LAYOUTS, SmallCNN
 from dgproto_algo.errors import UserError
 from dgproto_algo.hparams.spec import Hparams
@@ -25,6 +26,8 @@ def build_backbone(channels: int, hparams: Hparams, side: int | None = None) -> 
         backbone.freeze_statistics()
     if hparams["freeze_until"]:
         backbone.freeze_until(hparams["freeze_until"])
+    if backbone.all_frozen and starts_pretrained(hparams) and not hparams["weights"]:
+        backbone.published = norms(backbone).tolist()
     for layer in backbone.modules() if torch.backends.mps.is_available() else ():
         if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):  # some networks permute before one
             layer.register_forward_pre_hook(plain_input)

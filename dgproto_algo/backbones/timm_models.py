@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from dgproto_algo.backbones import dinov2
 from dgproto_algo.backbones.base import Backbone
 from dgproto_algo.backbones.checkpoints import network_part, read_checkpoint
+from dgproto_algo.backbones.published import DownloadError
 from dgproto_algo.backbones.small_cnn import LAYOUTS
 from dgproto_algo.errors import UserError, some, unknown
 
@@ -86,7 +87,7 @@ def _downloaded(name: str, architecture: str, options: dict[str, Any]) -> Any:
     except Exception as error:  # the hub's client raises a different class for each failure
         _blank(architecture, options)  # which raises if the fault was not the download's
         repository = f"timm/{name}" if from_timm else name
-        raise UserError(
+        raise DownloadError(
             f"cannot download the weights of {name} ({type(error).__name__}). Fetch "
             f"model.safetensors from https://huggingface.co/{repository} on another machine and "
             """pass --hparams '{"weights": "/path/to/model.safetensors"}'"""

@@ -4,6 +4,7 @@ import argparse
 import functools
 
 from dgproto_algo.cli.options import add_flags
+from dgproto_algo.store.closing import closing_text
 from dgproto_algo.store.folder import RunFolder
 
 
@@ -42,4 +43,4 @@ def run(args: argparse.Namespace) -> None:
     members = [RunFolder(path) for path in args.runs]
     record = score_ensemble(members, RunFolder(args.output_dir), selection, averaging)
     count = len(record.summary.get("averaged", members))
-    print(f"{record.spec.algorithm} of {count} runs\n{record.closing_table()}")
+    print(f"{record.spec.algorithm} of {count} runs\n{closing_text(record)}")

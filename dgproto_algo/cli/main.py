@@ -13,6 +13,8 @@ from dgproto_algo.cli import (
     collect,
     download,
     ensemble,
+    evaluate,
+    export,
     plot,
     predict,
     suspects,
@@ -22,7 +24,10 @@ from dgproto_algo.cli.options import add_flags
 from dgproto_algo.errors import exit_code_of
 from dgproto_algo.spec.plugins import load_plugins
 
-COMMANDS = (train, download, check, audit, predict, suspects, ensemble, collect, plot)
+COMMANDS = (
+    *(train, download, check, audit, predict, evaluate, export),
+    *(suspects, ensemble, collect, plot),
+)
 
 
 class Parser(argparse.ArgumentParser):

@@ -1,10 +1,16 @@
 """Put a run's flags on a command line."""
 
 import argparse
-from typing import Any
+import sys
+from typing import TYPE_CHECKING, Any
 
+from dgproto_algo.errors import warn
+from dgproto_algo.machine import cache_home
 from dgproto_algo.spec.flags import FLAGS, SOURCE_FLAGS, SPEED_SWITCHES
 from dgproto_algo.spec.resolve import GIVEN_TWICE
+
+if TYPE_CHECKING:
+    from dgproto_algo.workflows.predict import TrainedModel
 
 _GROUPS = {
     "labels and splits of your own": SOURCE_FLAGS,
@@ -31,6 +37,35 @@ def add_flags(parser: argparse._ActionsContainer, *names: str) -> None:
 
 def given_flags(args: argparse.Namespace, *names: str) -> dict[str, Any]:
     return {name: getattr(args, name) for name in names if name in args}
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("run", metavar="RUN_DIR", help="a finished run, or a model.pkl")
+    add("--selection", help="swad, eoa, iid or last (default: the first that the run has)")
+
+
+def loaded_model(args: argparse.Namespace) -> "TrainedModel":
+    """Load what :func:`add_model_arguments` names, and say which model that is."""
+    from dgproto_algo.training.devices import choose_device
+    from dgproto_algo.workflows.loading import load_model
+
+    model = load_model(args.run, args.selection).to(choose_device(vars(args).get("device", "cpu")))
+    model.cache = None if "no_cache" in args else cache_home(vars(args).get("cache_dir"))
+    if not (
+        model.calibration and model.calibration.takes_features
+    ):  # a fitted head is the only one
+        print(f"Using the {model.selection} model of {args.run}", file=sys.stderr)
+    if model.batch_dependent:
+        warn(
+            f"{model.algorithm.name}'s prediction for an image may depend on the others given "
+            "with it, unless the class sets batch_dependent = False"
+        )
+    if model.calibration is None:
+        warn(
+            "without a run's validation results, confidence is not calibrated and unknown is empty"
+        )
+    return model
 
 
 class OneHparams(argparse.Action):

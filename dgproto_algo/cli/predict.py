@@ -1,21 +1,21 @@
-"""Print path,label,confidence as CSV for image files or folders."""
+"""Print path,label,confidence,unknown as CSV for image files or folders."""
 
 import argparse
+import math
 import sys
-from collections.abc import Iterator
 
-from dgproto_algo.cli.options import add_flags
+from dgproto_algo.cli.options import add_flags, add_model_arguments, loaded_model
 from dgproto_algo.errors import UserError, warn
 from dgproto_algo.text import printable, write_csv
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
     add = parser.add_argument
-    add("run", metavar="RUN_DIR", help="a finished run, or a model.pkl")
     add("paths", nargs="+", metavar="PATH", help="images, or folders searched at any depth")
-    add("--selection", help="swad, eoa, iid or last (default: the first that the run has)")
+    add("--top_k", type=int, default=1, metavar="K", help="give the K likeliest classes")
     add("--skip_unreadable", action="store_true", help="succeed even if some files cannot be read")
-    add_flags(parser, "device")
+    add_flags(parser, "device", "cache_dir", "no_cache")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -24,25 +24,18 @@ def run(args: argparse.Namespace) -> None:
     files = image_files(args.paths)
 
     from dgproto_algo.data.load import list_faults
-    from dgproto_algo.training.devices import choose_device
-    from dgproto_algo.workflows.loading import load_model
 
-    model = load_model(args.run, args.selection).to(choose_device(args.device))
-    print(f"Using the {model.selection} model of {args.run}", file=sys.stderr)
-    if model.batch_dependent:
-        warn(
-            f"{model.algorithm.name}'s prediction for an image may depend on the others given "
-            "with it, unless the class sets batch_dependent = False"
-        )
-    faults: dict[str, str] = {}
-
-    def rows() -> Iterator[tuple[str, str, str]]:
-        for file, label, confidence in model.classify(files, faults):
-            yield printable(file), label, f"{confidence:.4f}"
-
-    write_csv(sys.stdout, ("path", "label", "confidence"), rows())
+    model, faults = loaded_model(args), dict[str, str]()
+    rows = (list(map(_text, row)) for row in model.rows(files, args.top_k, faults))
+    write_csv(sys.stdout, model.columns(args.top_k), rows)
     if faults:
         problem = f"cannot read {len(faults)} of the files, which have no row"
         if not args.skip_unreadable:
             raise UserError(f"{problem} (--skip_unreadable accepts that):{list_faults(faults)}")
         warn(f"{problem}:{list_faults(faults)}")
+
+
+def _text(cell: str | float) -> str:
+    if isinstance(cell, str):
+        return printable(cell)
+    return "" if math.isnan(cell) else f"{cell:.4f}"

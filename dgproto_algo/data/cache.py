@@ -25,14 +25,11 @@ import numpy as np
 from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
-from dgproto_algo.data.dataset import Indices
 from dgproto_algo.machine import bytes_text, free_bytes
-from dgproto_algo.progress import progress_bar
 
 if sys.platform != "win32":
     import fcntl
 
-Rows = NDArray[np.float32]
 # Takes a piece's name and a function to hand its rows to, and returns the piece's notes.
 Compute = Callable[[str, Callable[[NDArray[Any]], object]], Any]
 
@@ -41,8 +38,6 @@ _MARKER = "dgproto-cache"  # no folder without this file is ever deleted
 # Earlier releases kept images in such files, and not in folders.
 _LOOSE_FILE = re.compile(r"[0-9a-f]{16}(-[0-9a-f]{16}\.(u8|json)|\.lock|\.partial)")
 _OF_A_GROUP = stat.S_ISGID | stat.S_IWGRP  # as after `chmod g+ws`
-_LEAST_ROWS = 128
-_MOST_PIECES = 128  # each mapped piece holds a file open
 
 
 def cache_key(*facts: object) -> str:
@@ -74,6 +69,11 @@ class Entry:
     def row_bytes(self) -> int:
         return math.prod(self.row_shape) * np.dtype(self.dtype).itemsize
 
+    def names(self) -> list[str]:
+        """Return those of the pieces that are whole."""
+        files = self.folder.glob("*")
+        return sorted(file.name for file in files if not file.suffix and file.name != _MARKER)
+
     def read(self, name: str) -> Piece | None:
         """Return the piece, or None if it is missing, damaged or outdated."""
         try:
@@ -89,7 +89,7 @@ class Entry:
             OSError: the folder cannot be written, or has no room.
         """
         mode = self._create()
-        _evict(beside=self.folder)
+        evict(beside=self.folder)
         left = dict(lengths)
         for timeout in (0, -1):  # first the pieces that nobody is at, then the others
             if left and timeout:
@@ -100,6 +100,16 @@ class Entry:
                     piece = self.read(name) or self._write(name, compute, left, mode)
                     del left[name]
                     yield name, piece
+
+    def renew_or_evict(self, name: str, is_used: bool) -> None:
+        """Note the use of a piece, or else delete it if its last use was long ago."""
+        file = self.folder / name
+        with contextlib.suppress(OSError):
+            if is_used:
+                os.utime(file)
+            elif file.stat().st_mtime < time.time() - _KEPT_SECONDS and not _is_open(file):
+                file.unlink()
+                file.with_suffix(".lock").unlink()
 
     def _create(self) -> int:
         """Make the folder, restrict all of the cache's entries, and return the mode for files."""
@@ -156,7 +166,7 @@ def _permit(path: Path, mode: int) -> None:
         path.chmod(mode)
 
 
-def _evict(beside: Path) -> None:
+def evict(beside: Path) -> None:
     """Delete the entries that this one replaces and any long unused, unless a job has them open."""
     key, long_ago = beside.name.partition("-")[0], time.time() - _KEPT_SECONDS
     for folder in {marker.parent for marker in beside.parent.glob(f"*/{_MARKER}")} - {beside}:
@@ -182,40 +192,3 @@ def _is_open(path: Path) -> bool:
     except (BlockingIOError, PermissionError):
         return True
     return False
-
-
-@dataclass(frozen=True)
-class Shards:
-    """Pieces of one length, but for the last, indexed as one array."""
-
-    pieces: list[Rows]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return sum(map(len, self.pieces)), *self.pieces[0].shape[1:]
-
-    def __getitem__(self, indices: Indices) -> Rows:
-        size = len(self.pieces[0])
-        return np.stack([self.pieces[index // size][index % size] for index in indices.tolist()])
-
-
-def shared_rows(folder: Path, shape: tuple[int, ...], compute: Callable[[Indices], Rows]) -> Shards:
-    """Return the features of this ``shape`` that ``folder`` holds, computing what it lacks.
-
-    Raises:
-        OSError: the folder cannot be written, or has no room.
-    """
-    entry = Entry(folder, shape[1:], np.float32, disk_share=0.8)  # runs need room too
-    size = max(_LEAST_ROWS, math.ceil(shape[0] / _MOST_PIECES))
-    spans = {str(s[0]): s for s in np.split(np.arange(shape[0]), range(size, shape[0], size))}
-
-    def compute_piece(name: str, keep: Callable[[Rows], object]) -> None:
-        keep(compute(spans[name]))
-
-    pieces = {name: piece for name in spans if (piece := entry.read(name))}
-    if missing := {name: len(span) for name, span in spans.items() if name not in pieces}:
-        with progress_bar("Computing features", sum(missing.values()), "image") as bar:
-            for name, piece in entry.fill(missing, compute_piece):
-                pieces[name] = piece
-                bar.update(len(piece.rows))
-    return Shards([pieces[name].rows for name in spans])

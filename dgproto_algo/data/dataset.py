@@ -37,7 +37,7 @@ class DomainData:
         skipped: the unreadable files that were left out, each with its fault.
         differences: how a benchmark differs from its official form, in words.
         splits, groups, true_labels: as in :class:`ImageTable`.
-        content: a digest of the images alone.
+        digests: of each image's file or pixels; none for generated data.
         pixel_range: the black and white of deep pixels, whether stated or found.
         fixes: by image, its label in the source and in ``--fixes``, where -1 drops it.
         fixed_rows: the same by name, as ``applied_fixes.csv`` has them.
@@ -45,6 +45,7 @@ class DomainData:
         left_out: each file or row that was given and that no run uses, with the reason.
         copies: the first of each image's exact copies and of all its copies, ``[N, 2]``.
         ignores_copies: whether splits ignore copies, as those of a named benchmark do.
+        index: for a DataFrame, each image's label in its index.
         decoded_anew: returns the same images with other fields of their :class:`Decoding`.
     """
 
@@ -61,7 +62,7 @@ class DomainData:
     splits: Indices | None = None
     groups: Indices | None = None
     true_labels: Indices | None = None
-    content: str = ""
+    digests: Sequence[str] = ()
     pixel_range: Sequence[float] | None = None
     fixes: dict[int, tuple[int, int]] = field(default_factory=dict)
     fixed_rows: list[tuple[str, str]] = field(default_factory=list)
@@ -69,6 +70,7 @@ class DomainData:
     left_out: dict[str, str] = field(default_factory=dict)
     copies: Indices | None = None
     ignores_copies: bool = False
+    index: Any = None
     decoded_anew: Callable[..., Pixels] | None = None
 
     @cached_property

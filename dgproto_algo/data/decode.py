@@ -6,7 +6,7 @@ import io
 import math
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -180,7 +180,7 @@ def decode_content(content: bytes, how: Decoding) -> Decoded:
 
 def decode_files(
     paths: Sequence[str | os.PathLike[str]], how: Decoding, base: Path = Path()
-) -> Iterator[Decoded]:
+) -> Generator[Decoded, None, None]:
     """Decode files on all cores, in order, holding only a few at a time.
 
     Of a truncated file, what is there is read. Pillow's switch for that is global, so such files

@@ -22,9 +22,7 @@ def given_parts(
     given = np.full(count, TRAIN) if data.splits is None else data.splits
     spans, units = data.spans, groups
     if data.originals is not None:  # join the copies within each given split, and then the groups
-        sets = 3 * data.originals + given
-        firsts = [np.unique(key, return_index=True, return_inverse=True) for key in (sets, groups)]
-        units = linked(count, np.vstack([np.c_[np.arange(count), at[of]] for _, at, of in firsts]))
+        units = units_of(3 * data.originals + given, groups)
     splits = _completed(given, units, spans, trial_seed, holdout)
     sources = np.concatenate([span for env, span in enumerate(spans) if env not in held_out])
     seen = np.isin(groups, groups[sources[splits[sources] != TEST]])
@@ -47,6 +45,13 @@ def given_parts(
         test = _unseen(np.setdiff1d(test, unlabeled), seen, data.domains[env])
         parts.append({"in": test, "out": out, "uda": unlabeled})
     return parts
+
+
+def units_of(sets: Indices, groups: Indices | None) -> Indices:
+    """Return the first of all the images that a shared set or group connects each image with."""
+    images, keys = np.arange(len(sets)), [sets] if groups is None else [sets, groups]
+    firsts = [np.unique(key, return_index=True, return_inverse=True) for key in keys]
+    return linked(len(sets), np.vstack([np.c_[images, at[of]] for _, at, of in firsts]))
 
 
 def crossing_copies(

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from dgproto_algo.caveats import caveat, incomplete, skipped
 from dgproto_algo.data import copies
@@ -100,14 +101,13 @@ def load_dataset(
     if is_refitted:
         table, pixels, survey = read(how := dataclasses.replace(how, pixel_range=pixel_range))
     _report_files(table, survey, skip_unreadable=skip_unreadable, quiet=quiet)
-    content = survey.content
 
     def decoded_anew(**changes: Any) -> Pixels:
         other = dataclasses.replace(how, **changes)
         if isinstance(pixels, FilePixels):
             return dataclasses.replace(pixels, how=other)
         _, found, again = read(other)
-        if again.content != content:
+        if again.digests != survey.digests:
             raise UserError("the images changed while the run was starting")
         return found
 
@@ -131,10 +131,11 @@ def load_dataset(
         splits=column(table.splits),
         groups=column(table.groups),
         true_labels=column(table.true_labels),
-        content=content,
+        digests=survey.digests,
         pixel_range=pixel_range,
         left_out=table.left_out | {p: f"unreadable: {f}" for p, f in survey.unreadable.items()},
         ignores_copies=not how.as_seen or flags.first_rules,
+        index=objects.index[column(table.rows)] if isinstance(objects, pd.DataFrame) else None,
         decoded_anew=decoded_anew,
     )
     if 0 in data.sizes:
@@ -179,7 +180,7 @@ def _copies(data: DomainData, sizes: Any, how: Decoding, cache: Path | None) -> 
 
     if cache is None:
         return compute()
-    key = cache_key(copies.REVISION, DECODING, data.content, how.as_seen, how.pixel_range)
+    key = cache_key(copies.REVISION, DECODING, data.digests, how.as_seen, how.pixel_range)
     entry = Entry(cache / "copies" / key, (2,), np.int64)
     try:
         if not (piece := entry.read("sets")):

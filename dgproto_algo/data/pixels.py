@@ -1,19 +1,21 @@
 """Decode a table's files once: into the cache, or only to check them."""
 
-import hashlib
+import contextlib
+import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dgproto_algo.data.cache import Entry, cache_key
+from dgproto_algo.data.cache import Entry, cache_key, evict
 from dgproto_algo.data.dataset import Pixels
 from dgproto_algo.data.decode import DECODING, Decoded, Decoding, FilePixels, decode_files
 from dgproto_algo.data.table import ImageTable
 from dgproto_algo.errors import UserError
+from dgproto_algo.machine import free_bytes
 from dgproto_algo.progress import progress_bar
 
 
@@ -24,11 +26,13 @@ class Survey:
     Attributes:
         sizes: the width and height of each readable file in turn.
         digests: the SHA-256 of each.
+        stamps: of each that is cached, a digest of its path and its state.
         deep: the :class:`Depth` of those with over 8 bits.
     """
 
     sizes: list[int] = field(default_factory=list)
     digests: list[str] = field(default_factory=list)
+    stamps: list[str] = field(default_factory=list)
     deep: dict[str, Any] = field(default_factory=dict)
     truncated: list[str] = field(default_factory=list)
     unreadable: dict[str, str] = field(default_factory=dict)
@@ -44,11 +48,6 @@ class Survey:
         self.sizes += image.size
         self.digests.append(image.digest)
 
-    @property
-    def content(self) -> str:
-        """A digest of all the images."""
-        return hashlib.sha256("".join(self.digests).encode()).hexdigest()[:16]
-
 
 def file_pixels(table: ImageTable, how: Decoding, cache: Path | None) -> tuple[Pixels, Survey]:
     """Return the readable files' pixels. Without a ``cache``, they are decoded when needed."""
@@ -61,34 +60,72 @@ def file_pixels(table: ImageTable, how: Decoding, cache: Path | None) -> tuple[P
         """A file can become readable without changing, as when a decoder is installed."""
         return all(each.fault for each in decode_files([*notes["unreadable"]], how, table.base))
 
-    folder = cache / "images" / _entry_name(table, how)
+    stamps = _stamps(table)
+    folder = cache / "images" / _entry_name(table, how, stamps)
     _refuse_cache_in_data(cache, table)
     entry = Entry(folder, (how.side, how.side, 3), np.uint8, is_current=still_unreadable)
     if not (piece := entry.read("pixels")):
+        known = _decoded_before(entry, stamps)
+
+        def compute(name: str, keep: Callable[[Any], object]) -> Any:
+            survey = _survey(table, how, keep, known)
+            survey.stamps = [stamps[path] for path in table.paths if path not in survey.unreadable]
+            return vars(survey)
+
         try:
-            ((_, piece),) = entry.fill(
-                {"pixels": len(table.paths)}, lambda _, keep: vars(_survey(table, how, keep))
-            )
+            ((_, piece),) = entry.fill({"pixels": len(table.paths)}, compute)
         except OSError as error:
             raise UserError(
                 f"cannot write the cache {folder.parent}: {error.strerror or error}; choose "
                 "another place with --cache_dir, or decode on the fly with --no_cache"
             ) from error
+        known.clear()  # which closes the entry that this one replaces
+        evict(beside=folder)
     return piece.rows, Survey(**piece.notes)
 
 
-def _survey(table: ImageTable, how: Decoding, keep: Callable[[Any], object]) -> Survey:
-    """Decode every file, and hand each readable one's pixels to ``keep``."""
-    survey = Survey()
-    with progress_bar("Decoding images", len(table.paths), "image") as bar:
-        for path, image in zip(
-            table.paths, decode_files(table.paths, how, table.base), strict=True
-        ):
+def _survey(
+    table: ImageTable,
+    how: Decoding,
+    keep: Callable[[Any], object],
+    known: Mapping[str, Decoded] = {},
+) -> Survey:
+    """Decode every file that is not ``known``, and hand each readable one's pixels to ``keep``."""
+    survey, new = Survey(), [path for path in table.paths if path not in known]
+    with (
+        progress_bar("Decoding images", len(new), "image") as bar,
+        contextlib.closing(decode_files(new, how, table.base)) as decoded,
+    ):
+        for path in table.paths:
+            image = known.get(path) or next(decoded)
             survey.add(path, image)
             if not image.fault:
                 keep(image.pixels)
-            bar.update()
+            bar.update(path not in known)
     return survey
+
+
+def _decoded_before(entry: Entry, stamps: Mapping[str, str]) -> dict[str, Decoded]:
+    """Return the unchanged files from the last entry of the same folder, if the disk holds both."""
+    kin = entry.folder.parent.glob(f"{entry.folder.name[:8]}*/pixels")
+    with contextlib.suppress(OSError, ValueError):  # there may be none
+        last = max(kin, key=os.path.getmtime).parent
+        has_room = free_bytes(last) > entry.row_bytes * len(stamps)
+        if has_room and (piece := dataclasses.replace(entry, folder=last).read("pixels")):
+            then = Survey(**piece.notes)
+            rows = {stamp: row for row, stamp in enumerate(then.stamps)}
+            return {
+                path: Decoded(
+                    piece.rows[row],
+                    size=(then.sizes[2 * row], then.sizes[2 * row + 1]),
+                    digest=then.digests[row],
+                    truncated=path in then.truncated,
+                    depth=then.deep.get(path),
+                )
+                for path, stamp in stamps.items()
+                if (row := rows.get(stamp)) is not None
+            }
+    return {}
 
 
 def _refuse_cache_in_data(cache: Path, table: ImageTable) -> None:
@@ -100,15 +137,20 @@ def _refuse_cache_in_data(cache: Path, table: ImageTable) -> None:
                 raise UserError(f"the cache {cache} must lie outside --data_dir {table.base}")
 
 
-def _entry_name(table: ImageTable, how: Decoding) -> str:
-    """Digest which files these are, and their state. No program can set a change time back."""
-    state, base = hashlib.sha256(), str(table.base)
+def _stamps(table: ImageTable) -> dict[str, str]:
+    """Digest each file's path and state. No program can set a change time back."""
+    stamps, base = {}, str(table.base)
     for path in table.paths:
         try:  # a Path for each file would double the time
             status = os.stat(os.path.join(base, path))  # noqa: PTH116, PTH118
-            stamp = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+            stamps[path] = cache_key(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         except OSError:
-            stamp = (0, 0, 0)
-        state.update(ascii((path, stamp)).encode())
-    source = table.root.resolve() if table.root.is_dir() else (table.base.resolve(), table.paths)
-    return f"{cache_key(DECODING, source, how)}-{state.hexdigest()[:16]}"
+            stamps[path] = cache_key(path)
+    return stamps
+
+
+def _entry_name(table: ImageTable, how: Decoding, stamps: Mapping[str, str]) -> str:
+    """Digest the folder and the decoding, then which files these are, and then their state."""
+    source = table.root.resolve() if table.root.is_dir() else table.paths
+    folder = cache_key(DECODING, table.base.resolve(), how)
+    return f"{folder[:8]}{cache_key(folder, source)[:8]}-{cache_key(*stamps.values())}"

@@ -145,7 +145,7 @@ def _as_given(
     return replace(splits, labels=labels, parts={p: own for p, own in parts.items() if len(own)})
 
 
-def check_splits(splits: Splits, data: DomainData) -> None:
+def check_splits(splits: Splits, data: DomainData, validates: bool = True) -> None:
     """Refuse splits that leave nothing to select on, and name the domains too small to count."""
     if untrained := [
         data.domains[env] for env in splits.sources if (env, "in") not in splits.parts
@@ -158,7 +158,7 @@ def check_splits(splits: Splits, data: DomainData) -> None:
         raise UserError(
             f"{untrained[0]} has no training image; hold it out with --test_envs{other}"
         )
-    if not splits.of_sources("val"):
+    if validates and not splits.of_sources("val"):
         raise UserError(
             "no source domain has a validation image; add images or raise --holdout_fraction"
         )
@@ -186,7 +186,7 @@ def check_splits(splits: Splits, data: DomainData) -> None:
         caveat(
             "some test images have no true_label, and are scored by their label", f" ({unknown})"
         )
-    for env in splits.sources:
+    for env in splits.sources if validates else ():
         for part, use in (("val", "validation"), ("id", "ID accuracy")):
             if (env, part) not in splits.parts:
                 caveat(f"{data.domains[env]} has too few images ({data.sizes[env]}) for {use}")

@@ -60,6 +60,7 @@ class ImageTable:
         groups: numbers; the images of one stay in one split.
         true_labels: what tests are scored against, or else ``UNKNOWN`` or ``NO_CLASS``.
         left_out: each file or row that was given but has no row here, with the reason.
+        rows: each image's row in the user's table, if it comes from one.
     """
 
     base: Path
@@ -73,3 +74,4 @@ class ImageTable:
     groups: list[int] | None = None
     true_labels: list[int] | None = None
     left_out: dict[str, str] = field(default_factory=dict)
+    rows: list[int] | None = None

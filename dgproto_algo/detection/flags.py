@@ -56,8 +56,8 @@ def detect(
     return flag(posterior, labels, domains, who="a round of cleaning")
 
 
-def flag(posterior: Posterior, labels: Tensor, domains: Tensor, who: str) -> Flags:
-    """Flag the scores above a half that no guard protects. ``who`` begins the caveat."""
+def flag(posterior: Posterior, labels: Tensor, domains: Tensor, who: str | None) -> Flags:
+    """Flag the scores above a half that no guard protects. ``who`` begins any caveat."""
     probabilities, rows = posterior.probabilities.clone(), torch.arange(len(labels))
     right = probabilities[rows, labels].double()
     probabilities[rows, labels] = 0
@@ -65,8 +65,9 @@ def flag(posterior: Posterior, labels: Tensor, domains: Tensor, who: str) -> Fla
     score = wrong / (wrong + right)  # exact near both 0 and 1, which keeps the ranking
     flagged = guard_domains(guard_classes(score > 0.5, right, labels), right, domains)
     if not posterior.informative:
-        caveat(f"{who} flagged nothing: the features tell too little to judge by")
         flagged.zero_()
+        if who:
+            caveat(f"{who} flagged nothing: the features tell too little to judge by")
     probabilities[rows, labels] = right.float() * ~flagged
     confidence, suggested = probabilities.max(dim=1)
     return Flags(score, suggested, confidence, flagged)

@@ -23,7 +23,7 @@ def outlier_scores(
     farther = F.embedding_bag(index[:, rank * 3 // 4 : rank], x, mode="mean")
     cosine = torch.einsum("nd,nd->n", x, farther)
     peers = [domains, labels, domains * (labels.max() + 1) + labels]
-    mean = (robust_z(-cosine, peers) + robust_z(-posterior.top_logit, peers)) / 2
+    mean = (robust_z(-cosine, peers) + robust_z(-posterior.logits.amax(dim=1), peers)) / 2
     return (2 * (mean.double() - OUTLIER_DEVIATIONS)).sigmoid()
 
 

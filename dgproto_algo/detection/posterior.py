@@ -43,13 +43,13 @@ class Posterior:
 
     Attributes:
         probabilities: ``[N, C]``, of each true class.
-        top_logit: ``[N]``: each image's highest logit, which its own label has no part in.
+        logits: ``[N, C]``: each image's class scores, which its own label has no part in.
         informative: whether the features predict the labels well enough to check them.
         neighbours, groups: the graph, and the images that did not score each other.
     """
 
     probabilities: Tensor
-    top_logit: Tensor
+    logits: Tensor
     informative: bool
     neighbours: Neighbours
     groups: Tensor
@@ -78,7 +78,7 @@ def infer(
     )
     return Posterior(
         found.probabilities[place],
-        found.top_logit[place],
+        found.logits[place],
         found.informative,
         graph,
         found.groups[place],
@@ -118,7 +118,7 @@ def _infer(features: Tensor, labels: Tensor, num_classes: int, groups: Tensor | 
         targets = _later_posterior(logits, labels, targets)
         if 1 - targets.gather(1, labels[:, None]).mean() <= HIGH_NOISE:
             break  # a further round would repeat the features' own mistakes
-    return Posterior(targets, logits.amax(dim=1), informative, neighbours, groups)
+    return Posterior(targets, logits, informative, neighbours, groups)
 
 
 def _first_posterior(scores: Tensor, labels: Tensor) -> Tensor:

@@ -117,7 +117,7 @@ def _of_record(record: RunRecord) -> FinishedRun:
     run = _new(record.folder, record.spec, setting, record.caveats)
     run.record = record
     for name, chosen in record.selections.items():
-        plain = chosen["val_acc"], chosen["id_acc"] or 0, chosen["ood_acc"] or 0
+        plain = chosen["val_acc"] or 0, chosen["id_acc"] or 0, chosen["ood_acc"] or 0
         if not all(0 <= x <= 1 for x in plain):
             raise UserError(f"{record.folder.summary} has an accuracy outside [0, 1] for {name}")
         found = {key.removesuffix("_acc"): x for key, x in chosen.items() if key.endswith("_acc")}

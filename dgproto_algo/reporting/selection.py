@@ -46,7 +46,8 @@ class Result:
     @property
     def criterion(self) -> float:
         is_balanced = ("select_by", "balanced") in self.runs[0].setting.recipe
-        return self.accuracies.get("val_balanced" if is_balanced else "val", self.accuracies["val"])
+        plain = self.accuracies.get("val", 0.0)  # a fitted head may have set nothing aside
+        return self.accuracies.get("val_balanced" if is_balanced else "val", plain)
 
 
 class Rule:

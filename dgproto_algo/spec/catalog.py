@@ -28,6 +28,7 @@ ALGORITHMS = {
 CALLBACKS = {
     "best": "dgproto_algo.training.callbacks.best",
     "cleaner": "dgproto_algo.training.callbacks.cleaner",
+    "fit_head": "dgproto_algo.training.callbacks.head",
     "training_pass": "dgproto_algo.training.callbacks.training_pass",
     "lr_scheduler": "dgproto_algo.training.callbacks.schedule",
     "swad": "dgproto_algo.training.callbacks.swad",

@@ -17,7 +17,6 @@ from dgproto_algo.hparams.spec import (
     Role,
     Rule,
     integer,
-    number,
     one_of,
     plain,
 )
@@ -90,7 +89,6 @@ _DOMAIN = Rule("a domain's name or index", lambda value: value)
 _PLUGIN = Rule("a file or a module", lambda value: locate(os.fspath(value)))
 _DEVICE = Rule("auto, cpu, cuda, cuda:N or mps", _device)
 _SEED = integer(0, 2**32 - 1)
-_SHARE = number("between 0 and 1", lambda value: 0 < value < 1)
 
 
 # fmt: off
@@ -146,11 +144,11 @@ class RunFlags(SourceFlags):
     trial_seed: int = _flag(
         0, Role.SPLIT, _SEED, "seeds the splits, the noise and the random search", type=int)
     seed: int = _flag(0, Role.SEED, _SEED, "seeds everything else", type=int)
-    steps: int = _flag(0, Role.SHARED, integer(1), "default: 5001 (RotatedDigits: 401)", type=int)
+    steps: int = _flag(0, Role.SHARED, integer(0), "default: 5001 (RotatedDigits: 401)", type=int)
     checkpoint_freq: int = _flag(
         0, Role.SHARED, integer(1), "steps between validations (default: the dataset's)", type=int)
     holdout_fraction: float = _flag(
-        0.2, Role.DATA, _SHARE, "the share of each domain set aside", type=float)
+        0.2, Role.DATA, BELOW_ONE, "the share of each domain set aside", type=float)
     task: str = _flag(TASKS[0], Role.SHARED, one_of(*TASKS), f"or {TASKS[1]}")
     uda_holdout_fraction: float = _flag(
         0.0, Role.DATA, BELOW_ONE, "the share of a target given without labels", type=float)
@@ -206,10 +204,14 @@ def checked_flags(**given: Any) -> RunFlags:
         raise UserError("--data_dir needs --dataset: PACS, say, or Folders for your own images")
     values.setdefault("dataset", "Manifest" if values.get("manifest") else "RotatedDigits")
     info = dataset_info(values["dataset"])
+    if values.get("steps") == 0 and "checkpoint_freq" in values:
+        raise UserError("--checkpoint_freq would have no effect, as no step is taken")
     values = {"steps": info.steps, "checkpoint_freq": info.checkpoint_freq} | values
     flags = RunFlags(**values)
     if info.generated and (source := flags.source_flags()):
         raise UserError(f"--{min(source)} does not apply to {flags.dataset}, which is generated")
+    if flags.steps and not flags.holdout_fraction:
+        raise UserError("--holdout_fraction must be above 0, to leave images for validation")
     if flags.task == "domain_adaptation" and not flags.uda_holdout_fraction:
         raise UserError("--task domain_adaptation needs --uda_holdout_fraction above 0")
     return flags

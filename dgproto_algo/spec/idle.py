@@ -1,5 +1,6 @@
 """Refuse a setting that would have no effect."""
 
+import itertools
 from collections.abc import Sequence
 
 from dgproto_algo.errors import UserError
@@ -8,6 +9,7 @@ from dgproto_algo.spec.owners import callback_hparams, hparams_of
 from dgproto_algo.spec.recipes import RECIPES
 from dgproto_algo.spec.resolve import declared_values
 from dgproto_algo.spec.run import RunSpec
+from dgproto_algo.spec.shared import KEYS_WITHOUT_STEPS
 
 # The keys that only shape a term, by the weight or the share that turns it off at 0.
 _SHAPING = {
@@ -41,7 +43,7 @@ def refuse_idle(specs: Sequence[RunSpec]) -> None:
 def _asked(spec: RunSpec) -> list[str]:
     """Return the keys that ask for more than a default, a recipe's value, or nothing."""
     usual = declared_values(spec.algorithm, spec.dataset)
-    for recipe in RECIPES.values():
+    for recipe in itertools.chain(*RECIPES.values()):
         if recipe.hparams.keys() <= spec.overrides.keys():
             usual |= recipe.hparams
     return [key for key, value in spec.overrides.items() if value and value != usual.get(key)]
@@ -53,6 +55,8 @@ def _reasons(spec: RunSpec) -> dict[str, str]:
     for weight, shaping in _SHAPING.items():
         if hparams.get(weight) == 0:
             found |= dict.fromkeys(shaping, f"{weight} is 0")
+    if not spec.steps:
+        found |= dict.fromkeys(hparams.keys() - KEYS_WITHOUT_STEPS, "no step is taken")
     if hparams["eoa_start"] >= spec.steps:
         found["eoa_start"] = "the run ends before it"
     for callback in registry.callback_classes():

@@ -1,31 +1,63 @@
-"""Named sets of hyper-parameters. A run records the values, so tables do not depend on the name."""
+"""Named sets of settings. A run records the values, so tables do not depend on the name."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from dgproto_algo.errors import unknown
 from dgproto_algo.hparams.spec import Hparams
+from dgproto_algo.spec.shared import KEYS_WITHOUT_STEPS
+
+STRONG_BACKBONE: Hparams = {"backbone": "facebook/dinov2-small", "precision": "auto"}
+FROZEN: Hparams = {"freeze_until": "all", "map_size": 1, "data_augmentation": False}
+_NAME_A_BACKBONE = {
+    *("backbone", "resnet18", "resnet50_augmix"),
+    *("weights", "pretrained", "freeze_until"),
+}
 
 
 @dataclass(frozen=True)
 class Recipe:
-    algorithm: str
+    """Hyper-parameters and flags, which give way to the user's."""
+
     hparams: Mapping[str, Any]
-
-    def under(self, overrides: Mapping[str, Any]) -> Hparams:
-        return {**self.hparams, **overrides}
+    flags: Mapping[str, Any] = field(default_factory=dict)
 
 
-# docs/comparison.md has the evidence for each part.
-RECIPES = {
-    "robust": Recipe(
-        "ERM", {"clean_labels": True, "clean_action": "relabel", "eoa": True, "swad_loss": "error"}
-    ),
-}
+# docs/trust.md and docs/comparison.md have the evidence for each part.
+BY_STEPS = Recipe(
+    {"clean_labels": True, "clean_action": "relabel", "eoa": True, "swad_loss": "error"}
+)
+_HEAD_BY_STEPS = Recipe(
+    STRONG_BACKBONE | FROZEN | {"lr": 2e-3, "weight_decay": 0.03, **BY_STEPS.hparams},
+    {"steps": 501},
+)
+FITTED_HEAD = Recipe(
+    STRONG_BACKBONE | FROZEN | {"clean_labels": True, "fit_head": True, "swad": False}, {"steps": 0}
+)
+RECIPES = {"robust": (BY_STEPS, _HEAD_BY_STEPS, FITTED_HEAD)}
 
 
-def find_recipe(name: object) -> Recipe:
+def check_recipe(name: object) -> None:
     if not isinstance(name, str) or name not in RECIPES:
         raise unknown("recipe", str(name), RECIPES)
-    return RECIPES[name]
+
+
+def recipe_for(
+    name: str, overrides: Hparams, flags: Mapping[str, Any], keeps_backbone: bool
+) -> Recipe:
+    """Return the form of a recipe that leaves the user's own keys and ``flags`` their effect.
+
+    ``keeps_backbone`` says that the dataset's usual one is to be trained.
+    """
+    check_recipe(name)
+    by_steps, head_by_steps, fitted_head = RECIPES[name]
+    if flags.get("steps") == 0:
+        return fitted_head
+    if keeps_backbone or overrides.keys() & _NAME_A_BACKBONE:
+        return by_steps
+    is_scheduled = flags.get("steps") or flags.get("checkpoint_freq") or flags.get("hparams_seed")
+    is_erm = flags.get("algorithm") in (None, "ERM")
+    if is_scheduled or not is_erm or overrides.keys() - KEYS_WITHOUT_STEPS:
+        return head_by_steps
+    return fitted_head

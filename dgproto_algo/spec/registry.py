@@ -14,9 +14,9 @@ Class = TypeVar("Class", bound=type)
 # A callback's name also names its selection, its weights file and its part of the resume state.
 _RESERVED = {
     "algorithm": "Algorithm EoA DiWA",
-    "callback": "iid last oracle leave_one_out selected labels logits verdict resume algorithm "
-    "noise judge crop step rows seconds stepping_seconds terms model optimizer random pending "
-    "revisions caveats plugins unsaved attributes",
+    "callback": "iid last oracle leave_one_out selected labels logits verdict resume seen known "
+    "algorithm noise judge crop step rows seconds stepping_seconds terms model optimizer random "
+    "pending revisions caveats plugins unsaved attributes",
 }
 _classes: dict[tuple[str, str], Any] = {}
 

@@ -172,6 +172,11 @@ SHARED_GROUPS = {
 SHARED = {hparam.name: hparam for group in SHARED_GROUPS.values() for hparam in group}
 OPTIMISER_OPTIONS = [hparam.name for hparam in _OPTIMISER]
 NOISE_KEYS = [hparam.name for hparam in _NOISE]
+# Those that bear on a run of no steps.
+KEYS_WITHOUT_STEPS = {
+    *(hparam.name for hparam in _BACKBONE + _NOISE),
+    *("resnet18", "resnet50_augmix", "fit_head", "clean_labels"),
+}
 
 
 def is_scheduled(hparams: Mapping[str, Any]) -> bool:

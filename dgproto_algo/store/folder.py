@@ -53,6 +53,8 @@ class RunFolder:
         self.left_out = self.path / "left_out.csv"
         self.logits = self.path / "logits.safetensors"
         self.verdict = self.path / "verdict.safetensors"
+        self.seen = self.path / "seen.safetensors"
+        self.known = self.path / "known.safetensors"
         self.suspects = self.path / "suspects.csv"
         self.contact_sheet = self.path / "suspects.png"
         self.resume = self.path / "resume.safetensors"

@@ -31,6 +31,22 @@ def balanced_accuracy(logits: NDArray[Any], labels: NDArray[Any]) -> float:
     return float(np.mean(list(recalls(logits, labels).values())))
 
 
+def effective_count(units: NDArray[Any]) -> float:
+    """Return how many independent images these are worth, if those of one unit fare alike."""
+    sizes = np.unique(units, return_counts=True)[1]
+    return float(sizes.sum() ** 2 / (sizes**2).sum())
+
+
+def interval(share: float, count: float) -> tuple[float, float]:
+    """Return Wilson's 95% interval for an accuracy on so many images."""
+    from scipy.stats import binomtest
+
+    if (whole := round(count)) < 1:
+        return 0.0, 1.0
+    low, high = binomtest(round(share * whole), whole).proportion_ci(method="wilson")
+    return min(float(low), share), max(float(high), share)
+
+
 def figures_of(outputs: Outputs, domains: Sequence[str], classes: Sequence[str]) -> Record:
     found: Record = {}
     for part, name in FIGURES.items():
@@ -44,6 +60,7 @@ def figures_of(outputs: Outputs, domains: Sequence[str], classes: Sequence[str])
             f"{name}_acc": _mean(list(plain.values())),
             f"{name}_balanced_acc": _mean([balanced_accuracy(*pair) for pair in pairs.values()]),
             f"{name}_worst_acc": min(plain.values(), default=None),
+            f"{name}_images": sum(len(labels) for _, labels in pairs.values()),
             f"{name}_by_domain": plain,
             f"{name}_by_class": {classes[c]: _mean(by_class[c]) for c in sorted(by_class)},
         }
@@ -51,6 +68,8 @@ def figures_of(outputs: Outputs, domains: Sequence[str], classes: Sequence[str])
         for part, name in AS_GIVEN.items():
             each = [accuracy(*outputs[env, own]) for env, own in sorted(outputs) if own == part]
             found[f"{name}_given_acc"] = _mean(each)
+            sizes = [len(labels) for (_, own), (_, labels) in outputs.items() if own == part]
+            found[f"{name}_given_images"] = sum(sizes)
     return found
 
 

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -17,14 +17,6 @@ from dgproto_algo.spec.run import RunSpec, merged_revisions
 from dgproto_algo.store import migrate
 from dgproto_algo.store.folder import FORMAT, Record, RunFolder, read_json
 from dgproto_algo.store.metrics import FIGURES, Outputs, figures_of
-from dgproto_algo.text import aligned
-
-_TITLES = {
-    "iid": "best validation",
-    "last": "last step",
-    "swad": "SWAD average",
-    "eoa": "moving average",
-}
 
 
 def stored_spec(folder: RunFolder) -> RunSpec | None:
@@ -32,6 +24,12 @@ def stored_spec(folder: RunFolder) -> RunSpec | None:
     if not folder.settings.exists():
         return None
     return RunSpec.from_json(migrate.current(read_json(folder.settings)))
+
+
+def has_first_rules(folders: Iterable[str | os.PathLike[str]]) -> bool:
+    """Say whether any of these holds a run that goes on by the defaults of 0.1.0."""
+    specs = (stored_spec(RunFolder(folder)) for folder in folders)
+    return any(spec.first_rules for spec in specs if spec)
 
 
 @dataclass(frozen=True)
@@ -97,11 +95,11 @@ class RunRecord:
         return figures_of(outputs, self.summary["domains"], self.summary["classes"])
 
     def with_all_figures(self) -> "RunRecord":
-        """Give selections that have plain accuracy alone the others, if the logits are at hand."""
+        """Give selections that lack some figures those too, if the logits are at hand."""
         selections = dict(self.selections)
         for name, chosen in self.selections.items():
             try:
-                found = chosen if "id_balanced_acc" in chosen else self.figures(self.outputs(name))
+                found = chosen if "id_images" in chosen else self.figures(self.outputs(name))
             except UserError:
                 continue
             # An ensemble's members may have been retrained.
@@ -122,22 +120,6 @@ class RunRecord:
             or members[0].fingerprint != self.spec.fingerprint
             or merged_revisions(*(member.revisions for member in members)) != self.spec.revisions
         )
-
-    def closing_table(self) -> str:
-        columns = {"val_acc": "validation", "id_acc": "ID", "ood_acc": "OOD"}
-        if any("id_given_acc" in found for found in self.selections.values()):
-            columns |= {"id_acc": "ID, fixed labels", "ood_acc": "OOD, fixed"}
-            columns |= {"id_given_acc": "ID, as given", "ood_given_acc": "OOD, as given"}
-        rows = [["selection", "", "steps", *columns.values()]]
-        for name, found in self.selections.items():
-            steps = "-".join(map(str, found.get("steps", [found.get("step", "")])))
-            figures = [found[key] for key in columns]
-            texts = ["-" if figure is None else f"{100 * figure:.2f}" for figure in figures]
-            rows.append([name, _TITLES.get(name, ""), steps, *texts])
-        held_out = [self.summary["domains"][env] for env in self.spec.test_envs or ()]
-        heading = f"OOD is on {', '.join(held_out)}" if held_out else "no domain is held out"
-        notes = [f"Note: {said}." for said in self.caveats]
-        return "\n".join([f"Accuracy in %; {heading}", aligned(rows, left=2), *notes])
 
 
 def summed_outputs(runs: Sequence[RunFolder], selection: str) -> Outputs:

@@ -40,6 +40,11 @@ class Score:
 Scores = dict[Part, Score]
 
 
+def batch_size(algorithm: Trainable, device: torch.device, cached: bool = False) -> int:
+    large_on_cpu = device.type == "cpu" and algorithm.input_shape[-1] > 128 and not cached
+    return 16 if large_on_cpu else 128
+
+
 def batch_plan(
     algorithm: Trainable, count: int, device: torch.device, cached: bool = False
 ) -> list[Any]:
@@ -51,8 +56,7 @@ def batch_plan(
     if algorithm.batch_dependent:
         order, size = np.random.RandomState(0).permutation(count), DOMAINBED_BATCH
     else:
-        large_on_cpu = device.type == "cpu" and algorithm.input_shape[-1] > 128 and not cached
-        order, size = np.arange(count), 16 if large_on_cpu else 128
+        order, size = np.arange(count), batch_size(algorithm, device, cached)
     return [order[start : start + size] for start in range(0, count, size)]
 
 

@@ -20,6 +20,7 @@ from dgproto_algo.machine import keep_freed_memory
 from dgproto_algo.spec.code import ignoring_state
 from dgproto_algo.spec.run import RunSpec
 from dgproto_algo.store import migrate
+from dgproto_algo.store.closing import closing_text
 from dgproto_algo.store.folder import RunFolder
 from dgproto_algo.store.record import RunRecord, stored_spec
 from dgproto_algo.store.tensors import load_state
@@ -70,7 +71,7 @@ def execute(
                 err.attach(run.folder.err)
                 _introduce(run, model)
                 record = _train_to_end(_trainer(run, model, feed))
-                print(f"\n{record.closing_table()}\nSaved in {run.folder.path}")
+                print(f"\n{closing_text(record)}\nSaved in {run.folder.path}")
     return record
 
 
@@ -80,7 +81,7 @@ def _already_finished(run: Run) -> RunRecord | None:
             run.folder.resume.unlink(missing_ok=True)
         if revisions := run.other_revisions(record):
             warn(f"this run is of {revisions}; choose another --output_dir to retrain it")
-        print(f"{run.folder.path} is already finished.\n\n{record.closing_table()}")
+        print(f"{run.folder.path} is already finished.\n\n{closing_text(record)}")
     return record
 
 

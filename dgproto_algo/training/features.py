@@ -1,26 +1,33 @@
 """Run a backbone's frozen stages once for each image, and train on what they gave."""
 
 import dataclasses
+import functools
 import hashlib
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
+from pathlib import Path
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from dgproto_algo.algorithms.base import Trainable
-from dgproto_algo.backbones import Backbone
-from dgproto_algo.data.cache import Rows, shared_rows
-from dgproto_algo.data.dataset import Indices
-from dgproto_algo.data.decode import DECODING
+from dgproto_algo.data.dataset import DomainData, Indices, Pixels
+from dgproto_algo.data.decode import DECODING, Decoding
+from dgproto_algo.data.feature_cache import Advance, Rows, shared_rows
 from dgproto_algo.data.feed import Feed, FrozenOutputs, Images
 from dgproto_algo.data.load import reads_as_seen
 from dgproto_algo.errors import UserError, warn
+from dgproto_algo.hparams.spec import Hparams
 from dgproto_algo.machine import cache_home
-from dgproto_algo.spec.registry import dataset_info
+from dgproto_algo.progress import progress_bar
 from dgproto_algo.spec.run import RunSpec
-from dgproto_algo.training.evaluation import apply_in_batches
+from dgproto_algo.training.evaluation import batch_size
 from dgproto_algo.training.preparation import Run, backbone_of
 
-_VERSION = 1  # of what the stages compute and of the files; part of every key
+Inputs = Callable[[Indices], Tensor]  # the network's input for these images
+
+_VERSION = 2  # of what the stages compute and of the files; part of every key
 
 
 def use_cached_features(run: Run, algorithm: Trainable, feed: Feed) -> None:
@@ -30,7 +37,7 @@ def use_cached_features(run: Run, algorithm: Trainable, feed: Feed) -> None:
     may_hide_adapters = run.spec.code and backbone.frozen_stages and not algorithm.needs_images
     if may_hide_adapters and backbone.frozen_output(feed.images[np.arange(1)]).requires_grad:
         backbone.frozen_stages = 0
-    if not backbone.frozen_stages or run.spec.no_cache:
+    if not backbone.frozen_stages or (run.spec.no_cache and run.spec.steps):
         return
     if feed.crops:
         print("Features are not cached, since data_augmentation changes the images at every step")
@@ -55,51 +62,84 @@ def refuse_unfreezing(algorithm: Trainable) -> None:
 
 def cached_outputs(algorithm: Trainable, images: Images, spec: RunSpec) -> Images:
     """Return what the backbone takes from now on: the frozen stages' output, if it can be kept."""
-    backbone = backbone_of(algorithm)
-
-    def compute(indices: Indices) -> Rows:
-        outputs = apply_in_batches(
-            lambda x: backbone.frozen_output(x).cpu(), algorithm, images, indices
-        )
-        return outputs.permute(0, 2, 3, 1).contiguous().numpy()
-
-    folder = cache_home(spec.cache_dir) / "features" / _key(images, backbone, spec)
-    shape = sum(images.data.sizes), *compute(np.arange(1)).shape[1:]
-    try:
-        rows = shared_rows(folder, shape, compute)
-    except OSError as error:
-        warn(
-            f"cannot cache the features in {folder.parent}: {error.strerror or error}. They are "
-            "computed at every step instead; --cache_dir chooses another place"
-        )
+    data, backbone, rows = images.data, backbone_of(algorithm), None
+    if not spec.no_cache:
+        how = Decoding(data.input_shape[-1], reads_as_seen(spec.dataset), data.pixel_range)
+        facts = spec.hparams, how, (images.mean, images.std)
+        cache = FeatureCache(cache_home(spec.cache_dir), algorithm, *facts)
+        rows = cache.rows(_digests(data), images.__getitem__)
+    if rows is None and backbone.is_vector_function:  # then they fit in memory
+        everything = np.arange(len(data.labels))
+        with progress_bar("Computing features", len(everything), "image") as bar:
+            rows = _frozen_output(algorithm, images.__getitem__, everything, bar.update)
+    if rows is None:
         return images
-    print(f"Features: {'×'.join(map(str, shape[1:]))} for each image, cached in {folder}")
-    data = dataclasses.replace(images.data, pixels=rows)
     backbone.skips_frozen = True
+    data = dataclasses.replace(data, pixels=rows)
     return FrozenOutputs(data, images.mean, images.std, images.device)
 
 
-def _key(images: Images, backbone: Backbone, spec: RunSpec) -> str:
-    """Digest all that the features depend on: the images, the frozen layers and the arithmetic."""
-    data, dataset, device, hparams = images.data, spec.dataset, images.device, spec.hparams
-    facts = [
-        _VERSION,
-        DECODING,
-        version("timm"),
-        data.content or data.fingerprint,  # other labels leave the features alone
-        data.pixel_range,
-        data.input_shape,
-        data.from_files,
-        reads_as_seen(dataset),
-    ]
-    facts += [backbone.mean, backbone.std, backbone.frozen_stages, device.type]
-    facts += [hparams[name] for name in ("backbone", "freeze_bn", "precision")]
-    if backbone.all_frozen:
-        facts += [hparams["map_size"], hparams["class_token"]]
-    digest = hashlib.sha256(ascii(facts).encode())
-    if dataset_info(dataset).generated:  # all trials share their fingerprint
-        digest.update(np.ascontiguousarray(data.pixels).data)
-    for layer in backbone.frozen_layers():
-        for tensor in layer.state_dict().values():
-            digest.update(np.ascontiguousarray(tensor.cpu().numpy()).data)
-    return digest.hexdigest()[:16]
+def _digests(data: DomainData) -> Sequence[str]:
+    if data.digests:
+        return data.digests
+    generated = hashlib.sha256(np.ascontiguousarray(data.pixels).data).hexdigest()[:16]
+    return [f"{generated}{image}" for image in range(len(data.labels))]
+
+
+@torch.no_grad()
+def _frozen_output(algorithm: Trainable, inputs: Inputs, images: Indices, advance: Advance) -> Rows:
+    """Return ``[N, H, W, D]``. Frozen layers are always in evaluation mode."""
+    backbone, outputs = backbone_of(algorithm), []
+    size = batch_size(algorithm, next(backbone.parameters()).device)
+    for batch in np.split(images, range(size, len(images), size)):
+        outputs.append(backbone.frozen_output(inputs(batch)).float().cpu())
+        advance(len(batch))
+    return torch.cat(outputs).permute(0, 2, 3, 1).contiguous().numpy()
+
+
+class FeatureCache:
+    """The cache entry for all that an image's features depend on, beside the image itself."""
+
+    def __init__(
+        self,
+        home: Path,
+        algorithm: Trainable,
+        hparams: Hparams,
+        how: Decoding,
+        normalisation: tuple[Sequence[float], Sequence[float]],
+    ) -> None:
+        backbone = backbone_of(algorithm)
+        facts = [_VERSION, DECODING, version("timm"), how.side, how.as_seen]
+        facts += [[*map(float, each)] for each in (how.pixel_range or (), *normalisation)]
+        facts += [backbone.frozen_stages, next(backbone.parameters()).device.type]
+        facts += [hparams[name] for name in ("backbone", "freeze_bn", "precision")]
+        if backbone.all_frozen:
+            facts += [hparams["map_size"], hparams["class_token"]]
+        digest = hashlib.sha256(ascii(facts).encode())
+        for layer in backbone.frozen_layers():
+            for tensor in layer.state_dict().values():
+                digest.update(np.ascontiguousarray(tensor.cpu().numpy()).data)
+        self.algorithm, self.has_failed = algorithm, False
+        self.folder = home / "features" / digest.hexdigest()[:16]
+
+    def rows(
+        self, digests: Sequence[str], inputs: Inputs, advance: Advance | None = None
+    ) -> Pixels | None:
+        """Return the frozen stages' output, or None if it cannot be cached.
+
+        Without ``advance``, it has a progress bar of its own.
+        """
+        compute = functools.partial(_frozen_output, self.algorithm, inputs)
+        shape = compute(np.arange(1), lambda size: None).shape[1:]
+        try:
+            return shared_rows(
+                self.folder, [each[:32] for each in digests], shape, compute, advance
+            )
+        except OSError as error:
+            if not self.has_failed:
+                warn(
+                    f"cannot cache the features in {self.folder.parent}: "
+                    f"{error.strerror or error}; --cache_dir chooses another place"
+                )
+            self.has_failed = True
+            return None

@@ -10,6 +10,7 @@ import torch
 from dgproto_algo import __version__
 from dgproto_algo.algorithms.base import check_finite, joined
 from dgproto_algo.backbones import live_batch_norms
+from dgproto_algo.backbones.published import weights_to_store
 from dgproto_algo.caveats import recorded_caveats
 from dgproto_algo.data.splits import injected, real_noise_rate, training_images
 from dgproto_algo.errors import UserError, some
@@ -29,20 +30,25 @@ REFRESH_BATCHES = 100
 def finish(trainer: Trainer) -> RunRecord:
     """Write every result file, ``done`` last, and return the record."""
     run, folder, splits = trainer.run, trainer.run.folder, trainer.run.splits
-    offered = {c.name or each.name: c for each in trainer.callbacks if (c := each.choice())}
-    offered["last"] = Choice({}, {"step": trainer.step}, checkpoint=trainer.step)
+    last = max(trainer.step, 0)
+    offered = {"iid": (as_it_is := Choice({}, {"step": last}, checkpoint=last))}
+    if trainer.steps:
+        offered = {c.name or each.name: c for each in trainer.callbacks if (c := each.choice())}
+    offered["last"] = as_it_is
     choices = dict(sorted(offered.items(), key=lambda item: item[1].checkpoint is None))
     print("Scoring the test splits")
     scores: dict[str, Scores] = {}
     by_step: dict[int, Scores] = {}
     for name, choice in choices.items():
-        same_model = by_step.get(trainer.step) if name == "last" else None
+        same_model = by_step.get(last) if name == "last" else None
         scores[name] = same_model or _score_and_save(trainer, name, choice)
         if choice.checkpoint is not None:
             by_step[choice.checkpoint] = scores[name]
     if not run.spec.skip_model_save:
         header = run.model_header(trainer.feed.images)
-        save_model_pkl(folder, folder.model, header, trainer.algorithm.state_dict())
+        save_model_pkl(folder, folder.model, header, weights_to_store(trainer.algorithm))
+        if run.data.from_files:
+            save_tensors(folder, folder.seen, {"signatures": run.seen_signatures()})
 
     outputs = {name: outputs_of(scores[name], splits) for name in choices}
     selections = {}
@@ -77,7 +83,7 @@ def _score_and_save(trainer: Trainer, name: str, choice: Choice) -> Scores:
         scores |= trainer.evaluator.score_as_given(algorithm)
         check_finite({f"the {name} model's test loss": sum(s.loss for s in scores.values())})
         if name != "last" and not run.spec.skip_model_save:
-            save_tensors(run.folder, run.folder.weights(name), algorithm.state_dict())
+            save_tensors(run.folder, run.folder.weights(name), weights_to_store(algorithm))
     return scores
 
 
@@ -114,7 +120,7 @@ def _records(trainer: Trainer, scored: dict[int, Scores]) -> list[Record]:
     settings = {"args": run.spec.args, "hparams": run.hparams}
     return [
         empty | row | accuracy_fields(scored.get(row["step"], {})) | settings
-        for row in trainer.rows
+        for row in trainer.rows or [{"step": 0}]
         if run.spec.eval_all or row["step"] in scored
     ]
 

@@ -20,6 +20,7 @@ from dgproto_algo.data import augment
 from dgproto_algo.data.dataset import DomainData
 from dgproto_algo.data.feed import Feed, Images
 from dgproto_algo.data.load import load_dataset, reads_as_seen
+from dgproto_algo.data.signatures import signatures
 from dgproto_algo.data.splits import (
     Splits,
     check_noise_rate,
@@ -66,7 +67,7 @@ class Run:
         if splits is None:
             fractions = spec.holdout_fraction, spec.uda_holdout_fraction
             splits = make_splits(data, held_out, spec.trial_seed, spec.hparams, *fractions)
-        check_splits(splits, data)
+        check_splits(splits, data, validates=spec.steps > 0)
         check_noise_rate(splits, data, spec.hparams["noise_rate"])
         if spec.task == "domain_adaptation" and not splits.of_held_out("uda"):
             raise UserError("--uda_holdout_fraction leaves no unlabelled image to adapt to")
@@ -139,6 +140,12 @@ class Run:
                 f"batch_size is too large: a step's {count:,} images take {bytes_text(needed)}, "
                 f"and this machine has {bytes_text(memory_bytes())}"
             )
+
+    def seen_signatures(self) -> torch.Tensor:
+        """Return those of the images that bear on the weights, by training or by selection."""
+        parts = self.splits.of_sources("in") + self.splits.of_held_out("uda")
+        parts += self.splits.of_sources("val") if self.spec.steps else []
+        return signatures(self.data.pixels, np.concatenate([self.splits.parts[p] for p in parts]))
 
     def input_facts(self, images: Images) -> Record:
         """Return how an image becomes the network's input."""

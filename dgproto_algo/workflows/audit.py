@@ -21,11 +21,11 @@ from dgproto_algo.data.inspection import reading_report
 from dgproto_algo.data.sources.layout import guess_dataset
 from dgproto_algo.detection import REVISION
 from dgproto_algo.errors import UserError, explaining_memory, unknown
-from dgproto_algo.hparams.spec import Hparams
 from dgproto_algo.isolation import isolated
 from dgproto_algo.progress import progress_bar
 from dgproto_algo.spec import registry
 from dgproto_algo.spec.flags import AUDIT_FLAGS, checked_values
+from dgproto_algo.spec.recipes import FROZEN, STRONG_BACKBONE
 from dgproto_algo.spec.resolve import parse_overrides
 from dgproto_algo.spec.run import RunSpec
 from dgproto_algo.spec.shared import SHARED_GROUPS
@@ -38,11 +38,9 @@ from dgproto_algo.training.preparation import load_data
 from dgproto_algo.training.speed import check_switches
 from dgproto_algo.workflows.findings import COLUMNS, Findings
 from dgproto_algo.workflows.review import review_page
-from dgproto_algo.workflows.train import named_dataset, resolve_run
+from dgproto_algo.workflows.train import fixes_as_file, named_dataset, resolve_run
 
-DEFAULTS: Hparams = {"backbone": "facebook/dinov2-small", "precision": "auto"}
-_FIXED: Hparams = {"freeze_until": "all", "map_size": 1, "data_augmentation": False}
-KEYS = [hparam.name for hparam in SHARED_GROUPS["Backbone"] if hparam.name not in _FIXED]
+KEYS = [hparam.name for hparam in SHARED_GROUPS["Backbone"] if hparam.name not in FROZEN]
 LEAST_IMAGES = 2
 _FILES = ("issues.csv", "left_out.csv", "review.html", "audit.json")
 
@@ -53,12 +51,17 @@ def audit(dataset: Any = None, **flags: Any) -> pd.DataFrame:
     """Score every image's label, and return the rows of ``issues.csv``, the most suspect first.
 
     Each flag of ``dgproto audit`` is a keyword, and ``dataset`` is as for :func:`train`. The
-    frame's ``attrs`` hold the content of ``audit.json``. Without ``output_dir`` no file is written.
+    rows of a DataFrame keep their index. The result's ``attrs`` hold the content of ``audit.json``.
+    Without ``output_dir`` no file is written.
 
     Raises:
         UserError: the settings or the data cannot be used.
     """
-    output_dir = flags.pop("output_dir", None)
+    with fixes_as_file(flags, dataset) as flags:
+        return _audit(dataset, **flags)
+
+
+def _audit(dataset: Any, output_dir: Any = None, **flags: Any) -> pd.DataFrame:
     folder = RunFolder(output_dir) if output_dir else None
     if folder and (folder.settings.exists() or folder.done.exists()):
         raise UserError(f"{folder.path} holds a training run; choose another --output_dir")
@@ -75,6 +78,8 @@ def audit(dataset: Any = None, **flags: Any) -> pd.DataFrame:
             if folder:
                 _write(folder, findings, summary)
     table = findings.table.reset_index(drop=True)
+    if data.index is not None:
+        table.index = data.index[images[findings.table.index]]
     table.attrs = summary
     return table
 
@@ -114,13 +119,13 @@ def _resolve(dataset: str | None, hparams: Any = None, **flags: Any) -> RunSpec:
     for name in flags.keys() - {*AUDIT_FLAGS, "plugin"}:
         raise unknown("argument", name, [*AUDIT_FLAGS, "hparams", "output_dir", "plugin"])
     overrides = parse_overrides(hparams)
-    for key in overrides.keys() - {*KEYS, *_FIXED}:
+    for key in overrides.keys() - {*KEYS, *FROZEN}:
         raise UserError(f"an audit has no use for {key}; it takes {', '.join(KEYS)}")
     if not (dataset or flags.get("manifest")):
         if not flags.get("data_dir"):
             raise UserError("an audit needs --data_dir or --manifest")
         dataset = guess_dataset(flags["data_dir"])
-    spec = resolve_run(dataset=dataset, hparams=DEFAULTS | overrides | _FIXED, **flags)
+    spec = resolve_run(dataset=dataset, hparams=STRONG_BACKBONE | overrides | FROZEN, **flags)
     if registry.dataset_info(spec.dataset).generated:
         raise UserError(f"{spec.dataset} is generated; an audit is for images of your own")
     return spec

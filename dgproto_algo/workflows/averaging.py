@@ -6,6 +6,7 @@ import torch
 
 from dgproto_algo.algorithms.base import check_finite, joined
 from dgproto_algo.backbones import starts_pretrained
+from dgproto_algo.backbones.published import weights_to_store
 from dgproto_algo.caveats import Caveat
 from dgproto_algo.data.feed import Images
 from dgproto_algo.errors import UserError, some, warn
@@ -67,7 +68,7 @@ def average_weights(
         return mean_accuracy(evaluator.score(model, val), val) or 0.0
 
     def save(output: RunFolder) -> None:
-        save_tensors(output, output.weights(selection), model.state_dict())
+        save_tensors(output, output.weights(selection), weights_to_store(model))
 
     with isolated(run.hparams["precision"]):
         use_cached_features(run, model, feed)

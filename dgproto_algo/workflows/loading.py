@@ -1,16 +1,19 @@
-"""Load a finished run's model, without the network or the training data."""
+"""Load a finished run's model, without the training data."""
 
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
+from dgproto_algo.backbones import published
 from dgproto_algo.domainbed import borrowed
 from dgproto_algo.errors import UserError, some
 from dgproto_algo.isolation import isolated
+from dgproto_algo.probe.calibration import Calibration
 from dgproto_algo.spec import plugins, registry
 from dgproto_algo.store import migrate
 from dgproto_algo.store.folder import Record, RunFolder
@@ -51,8 +54,22 @@ def load_model(path: str | os.PathLike[str], selection: str | None = None) -> Tr
     if not file.exists():
         raise UserError(f"{file} is missing; was the run made with --skip_model_save?")
     if pickled:
-        return _from_model_pkl(file)
-    return _rebuilt(_header(record), load_tensors(file)[0], selection)
+        model = _from_model_pkl(file)
+    else:
+        model = _rebuilt(_header(record), load_tensors(file)[0], selection)
+    model.calibration = _calibration(record, selection)
+    return model
+
+
+def _calibration(record: RunRecord, selection: str) -> Calibration | None:
+    """A fitted head has its own. Any other model is calibrated on its validation images."""
+    if "generalization" in record.summary:
+        return Calibration(**load_tensors(record.folder.known)[0])
+    if not record.folder.logits.exists():
+        return None
+    val = [pair for (_, part), pair in record.outputs(selection).items() if part == "val"]
+    logits, labels = (torch.from_numpy(np.concatenate(each)) for each in zip(*val, strict=True))
+    return Calibration.of_validation(logits.float(), labels.long())
 
 
 def _header(record: RunRecord) -> Record:
@@ -110,8 +127,17 @@ def _rebuilt(header: Record, weights: Mapping[str, torch.Tensor], selection: str
     shape = tuple(header["model_input_shape"]), len(classes), header["model_num_domains"]
     with torch.random.fork_rng(devices=[]):
         hparams = header["model_hparams"] | _OFFLINE | _NO_NOISE
-        model = algorithm(*shape, hparams)
+        hparams["pretrained"] = published.needs_published(weights)
+        try:
+            model = algorithm(*shape, hparams)
+        except published.DownloadError as error:
+            raise UserError(
+                f"the run's frozen backbone, {hparams['backbone']}, is not in Hugging Face's cache "
+                "here and cannot be downloaded. Copy that cache, or use `dgproto export` where the "
+                "run was made"
+            ) from error
         model.prepare(header["training_images"], header["steps"])
+    weights = published.completed(weights, model)
     if not registry.has_algorithm(name):
         weights = _as_built(model, weights)
     shapes = [{key: t.shape for key, t in state.items()} for state in (model.state_dict(), weights)]

@@ -88,11 +88,7 @@ def attention(
     files, model = image_files(paths), model_on(device, run, selection)
     count = min(max_images, len(files))
     files = [files[index * len(files) // count] for index in range(count)]
-    pixels = []
-    for file, (image, fault) in zip(files, model.decode(files), strict=True):
-        if fault:
-            raise UserError(f"cannot read {file}: {fault}")
-        pixels.append(image)
+    pixels = list(map(model.pixels, files))
     gates, probabilities = spatial_attention(model, np.stack(pixels))
     titles = [f"{model.classes[p.argmax()]} ({p.max():.0%})" for p in probabilities]
     return plots.attention_figure(pixels, gates, titles)

@@ -1,22 +1,29 @@
 """Train one run: from flags or keywords to a :class:`RunSpec`, and from that to its results."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dgproto_algo.data.fixes import as_path_and_label
+from dgproto_algo.data.sources.layout import guess_dataset
 from dgproto_algo.domainbed import borrowed
+from dgproto_algo.errors import UserError
 from dgproto_algo.spec import registry
+from dgproto_algo.spec.catalog import BENCHMARKS
 from dgproto_algo.spec.domains import held_out_indices
-from dgproto_algo.spec.flags import checked_flags
+from dgproto_algo.spec.flags import FLAGS, checked_flags, checked_values
 from dgproto_algo.spec.idle import refuse_idle
 from dgproto_algo.spec.owners import declared_now
 from dgproto_algo.spec.plugins import load_plugins
-from dgproto_algo.spec.recipes import find_recipe
+from dgproto_algo.spec.recipes import recipe_for
 from dgproto_algo.spec.resolve import parse_overrides, resolve
 from dgproto_algo.spec.run import RunSpec
 from dgproto_algo.store.folder import RunFolder
+from dgproto_algo.store.record import has_first_rules
 
 if TYPE_CHECKING:
     from dgproto_algo.workflows.predict import TrainedModel
@@ -37,21 +44,57 @@ class Result:
         return load_model(self.output_dir)
 
 
-def train(algorithm: str | type | None = None, recipe: str | None = None, **flags: Any) -> Result:
+def train(algorithm: Any = None, recipe: str | None = None, **flags: Any) -> Result:
     """Train, resume or reopen one run. Each flag of ``dgproto train`` is a keyword.
 
-    ``algorithm`` may be a class, and ``hparams`` a mapping. ``dataset`` may be a DataFrame, a
-    Hugging Face dataset, or a mapping of domain names to datasets of ``(image, label)`` pairs.
-    Without ``algorithm``, that is the recipe's, or else ERM.
+    ``algorithm`` may be a class, ``hparams`` a mapping, and ``fixes`` a DataFrame. ``dataset`` may
+    be a DataFrame, a Hugging Face dataset, or a mapping of domain names to datasets of
+    ``(image, label)`` pairs. Such data may also come first, in place of the algorithm.
 
     Raises:
         UserError: the settings or the data cannot be used.
     """
+    if not isinstance(algorithm, str | type | None):
+        if flags.get("dataset") is not None:
+            raise UserError(f"algorithm must be a name or a class, not {type(algorithm).__name__}")
+        algorithm, flags["dataset"] = None, algorithm
     flags["dataset"], objects = named_dataset(flags.get("dataset"))
-    spec = resolve_run(algorithm, recipe, **flags)
-    if not RunFolder(spec.output_dir).settings.exists():  # a run goes on as it began
-        refuse_idle([spec])
-    return train_spec(spec, objects)
+    if recipe and flags.get("data_dir") and not (flags["dataset"] or flags.get("manifest")):
+        flags["dataset"] = guess_dataset(flags["data_dir"])
+    with fixes_as_file(flags, objects) as flags:
+        began_first = has_first_rules([flags.get("output_dir") or FLAGS["output_dir"].default])
+        spec = resolve_run(algorithm, recipe, first_recipe=began_first, **flags)
+        if recipe and not spec.steps:
+            spec = _on_all_images(spec, flags)
+        if not RunFolder(spec.output_dir).settings.exists():  # a run goes on as it began
+            refuse_idle([spec])
+        return train_spec(spec, objects)
+
+
+def _on_all_images(spec: RunSpec, given: Mapping[str, Any]) -> RunSpec:
+    """A fitted head is cross-validated, so nothing is set aside but for a benchmark's protocol."""
+    if spec.test_envs is None:
+        spec = dataclasses.replace(spec, test_envs=[])
+    if given.get("holdout_fraction") is None and not (
+        spec.test_envs and spec.dataset in BENCHMARKS
+    ):
+        spec = dataclasses.replace(spec, holdout_fraction=0.0)
+    return spec
+
+
+@contextlib.contextmanager
+def fixes_as_file(flags: dict[str, Any], dataset: Any) -> Iterator[dict[str, Any]]:
+    """Yield the flags with any DataFrame of fixes in a file, where it is read as any other."""
+    if not hasattr(fixes := flags.get("fixes"), "to_csv"):
+        yield flags
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "fixes")
+        table = as_path_and_label(
+            fixes, dataset, flags.get("path_column"), flags.get("label_column")
+        )
+        table.to_csv(file, index=False)
+        yield flags | {"fixes": file}
 
 
 def train_spec(spec: RunSpec, objects: Any = None, begun: Sequence[RunSpec] = ()) -> Result:
@@ -72,16 +115,23 @@ def resolve_run(
     algorithm: str | type | None = None,
     recipe: str | None = None,
     hparams: str | Mapping[str, Any] | None = None,
+    first_recipe: bool = False,
     **given: Any,
 ) -> RunSpec:
-    """Check all that can be checked without the data, and fill in every default."""
+    """Check all that can be checked without the data, and fill in every default.
+
+    With ``first_recipe``, the run or its sweep began when no recipe chose a backbone.
+    """
     overrides = parse_overrides(hparams)
-    if recipe is not None:
-        chosen = find_recipe(recipe)
-        algorithm, overrides = algorithm or chosen.algorithm, chosen.under(overrides)
     if not isinstance(algorithm, str | None):
         algorithm = registry.register_algorithm(algorithm).name  # type: ignore[attr-defined]
-    flags = checked_flags(algorithm=algorithm, **given)
+    given = checked_values(given | {"algorithm": algorithm})
+    flags = checked_flags(**given | {"holdout_fraction": None})
+    if recipe is not None:
+        info = registry.dataset_info(flags.dataset)
+        chosen = recipe_for(recipe, overrides, given, first_recipe or info.small or info.generated)
+        overrides, given = {**chosen.hparams, **overrides}, {**chosen.flags, **given}
+    flags = checked_flags(**given)
     if (info := registry.dataset_info(flags.dataset)).generated:
         held_out_indices(flags.test_envs, info.domains)
     if registry.has_algorithm(flags.algorithm):
@@ -89,6 +139,10 @@ def resolve_run(
         values = resolve(flags.algorithm, flags.dataset, overrides, *seeds)
     else:
         values = borrowed.resolve(flags, overrides)
+    if not (flags.steps or values["fit_head"]):
+        raise UserError(
+            "--steps 0 would leave the head untrained; add --recipe robust, which fits it"
+        )
     declared = declared_now(flags.algorithm, flags.dataset)
     if values["noisy_val"] or flags.manifest:  # a benchmark's validation labels may then be wrong
         declared["defaults"]["swad_loss"] = "error"

@@ -235,7 +235,7 @@ def test_a_fix_to_a_name_with_a_sign_is_not_a_fix_to_another_class(folders):
     listed(folders).assign(label=["A", "B"] * 45).to_csv(folders / "labels.csv", index=False)
     (folders / "fixes.csv").write_text("path,label\nart/cat/01.png,A-\n")
     flags = SourceFlags(manifest=[folders / "labels.csv"], fixes=folders / "fixes.csv")
-    with pytest.raises(dg.UserError, match=r"names no class .*A-"):
+    with pytest.raises(dg.UserError, match=r"names nearly a class .*A-"):
         load_dataset("Manifest", image_size=16, flags=flags)
 
 
@@ -249,7 +249,7 @@ def test_twelve_bits_in_sixteen_fill_the_range_in_training_and_prediction(tmp_pa
     found = train(tmp_path / "found", **options)
     stated = train(tmp_path / "stated", {"pixel_range": [0, 4095]}, **options)
     assert found["selections"] == stated["selections"] and found["input"] == stated["input"]
-    ((pixels, _),) = dg.load_model(tmp_path / "found").decode([file])
+    pixels = dg.load_model(tmp_path / "found").pixels(file)
     assert np.abs(pixels[..., 0] - values / 4095 * 255).max() <= 0.5
 
 

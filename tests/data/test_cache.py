@@ -13,6 +13,7 @@ from PIL import Image
 
 from dgproto_algo import UserError
 from dgproto_algo.data import cache, pixels
+from dgproto_algo.data.feature_cache import shared_rows
 from dgproto_algo.data.load import load_dataset
 
 
@@ -147,6 +148,24 @@ def rows_of(indices):
     return np.float32(np.c_[indices, -indices])
 
 
+def features(folder, count, compute):
+    return shared_rows(folder, list(map(str, range(count))), (2,), lambda i, advance: compute(i))
+
+
+def test_an_image_is_computed_once_in_whatever_dataset(tmp_path):
+    random, asked = np.random.default_rng(0), []
+    for _ in range(8):
+        images = random.integers(900, size=random.integers(1, 400))
+
+        def compute(indices, advance, images=images):
+            asked.extend(images[indices])
+            return rows_of(images[indices])
+
+        rows = shared_rows(tmp_path, list(map(str, images)), (2,), compute)
+        assert np.array_equal(rows[np.arange(len(images))], rows_of(images))
+    assert len(asked) == len(set(asked))
+
+
 def test_jobs_divide_the_pieces_between_them(tmp_path):
     both_at_work, computed, results = threading.Barrier(2, timeout=60), [], []
 
@@ -156,7 +175,7 @@ def test_jobs_divide_the_pieces_between_them(tmp_path):
         return rows_of(indices)
 
     def job():
-        results.append(cache.shared_rows(tmp_path / "entry", (200, 2), compute))
+        results.append(features(tmp_path / "entry", 200, compute))
 
     threads = [threading.Thread(target=job) for _ in range(2)]
     for act in (threading.Thread.start, threading.Thread.join):
@@ -169,29 +188,29 @@ def test_jobs_divide_the_pieces_between_them(tmp_path):
 
 def test_only_lost_pieces_are_computed_again_and_stale_entries_go(tmp_path):
     for name in ("entry", "stale", "recent"):
-        cache.shared_rows(tmp_path / name, (400, 2), rows_of)
+        features(tmp_path / name, 400, rows_of)
     (tmp_path / "users").mkdir()
     for name in ("stale", "users"):
         os.utime(tmp_path / name, (time.time() - 30 * 86400,) * 2)
-    (tmp_path / "entry" / "128").unlink()
-    os.truncate(tmp_path / "entry" / "384", 150)
+    (tmp_path / "entry" / cache.cache_key([*map(str, range(128, 256))])).unlink()
+    os.truncate(tmp_path / "entry" / cache.cache_key([*map(str, range(384, 400))]), 150)
     asked = []
-    rows = cache.shared_rows(
-        tmp_path / "entry", (400, 2), lambda i: asked.append(i[0]) or rows_of(i)
-    )
+    rows = features(tmp_path / "entry", 400, lambda i: asked.append(i[0]) or rows_of(i))
     assert asked == [128, 384] and np.array_equal(rows[np.arange(400)], rows_of(np.arange(400)))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["entry", "recent", "users"]
 
 
-def test_features_that_are_mapped_or_being_computed_are_not_evicted(tmp_path):
+def test_features_that_are_mapped_or_being_computed_are_not_evicted(tmp_path, monkeypatch):
+    monkeypatch.setattr("dgproto_algo.data.feature_cache._SMALL_BYTES", 0)
+
     def build_another_meanwhile(indices):
         for name in ("mapped", "computing"):
             os.utime(tmp_path / name, (0, 0))
-        cache.shared_rows(tmp_path / "another", (9, 2), rows_of)
+        features(tmp_path / "another", 9, rows_of)
         return rows_of(indices)
 
-    mapped = cache.shared_rows(tmp_path / "mapped", (9, 2), rows_of)
-    computed = cache.shared_rows(tmp_path / "computing", (9, 2), build_another_meanwhile)
+    mapped = features(tmp_path / "mapped", 9, rows_of)
+    computed = features(tmp_path / "computing", 9, build_another_meanwhile)
     assert len(list(tmp_path.iterdir())) == 3 and mapped.shape == computed.shape
 
 
@@ -217,7 +236,7 @@ def test_a_cache_is_private_unless_its_folder_is_a_groups(given, expected, folde
         home.mkdir()
         home.chmod(given)
     load(folders)
-    cache.shared_rows(home / "features" / "entry", (9, 2), rows_of)
+    features(home / "features" / "entry", 9, rows_of)
     assert modes(home) == expected and home.stat().st_mode & 0o7777 == (given or 0o700)
 
 
@@ -235,7 +254,7 @@ def test_what_an_earlier_release_cached_becomes_private_and_nothing_else(folders
 
 def test_on_windows_an_entry_stays_while_one_of_its_files_cannot_be_renamed(tmp_path, monkeypatch):
     def replace(source, target, original=os.replace):
-        if source == target == tmp_path / "open" / "0":
+        if source == target and source.parent.name == "open" and not source.suffix:
             raise PermissionError(13, "The file is being used by another process")
         original(source, target)
 
@@ -243,6 +262,6 @@ def test_on_windows_an_entry_stays_while_one_of_its_files_cannot_be_renamed(tmp_
     monkeypatch.delattr(cache, "fcntl")
     monkeypatch.setattr(os, "replace", replace)
     for name in ("open", "closed", "new"):
-        cache.shared_rows(tmp_path / name, (9, 2), rows_of)
+        features(tmp_path / name, 9, rows_of)
         os.utime(tmp_path / name, (0, 0))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["new", "open"]

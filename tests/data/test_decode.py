@@ -144,14 +144,14 @@ def test_one_stated_range_serves_training_and_prediction(tmp_path, low, high, dt
     )
     assert not summary["caveats"]
     for name, share in {"bright": 1, "dim": 0.5}.items():
-        ((pixels, _),) = load_model(tmp_path / "run").decode([root / name / "0.tif"])
+        pixels = load_model(tmp_path / "run").pixels(root / name / "0.tif")
         assert np.abs(pixels[..., 0] - RAMP * share).max() <= 1
 
 
 def test_a_guessed_range_is_the_datasets_in_prediction_too(tmp_path):
     train(tmp_path / "run", dataset="Folders", data_dir=deep_tree(tmp_path / "data", 0, 255, "f4"))
     tifffile.imwrite(tmp_path / "dark.tif", np.ones((16, 16), "f4"))
-    ((pixels, _),) = load_model(tmp_path / "run", "last").decode([tmp_path / "dark.tif"])
+    pixels = load_model(tmp_path / "run", "last").pixels(tmp_path / "dark.tif")
     assert pixels.max() == 1
 
 

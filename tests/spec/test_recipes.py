@@ -2,6 +2,7 @@ import pytest
 
 import dgproto_algo as dg
 from dgproto_algo.cli.main import main
+from dgproto_algo.workflows.train import resolve_run
 from sweeps.grid import load_grid
 from sweeps.plan import make_plan
 from tests.support import NOISE, train, train_flags, write_folders
@@ -35,3 +36,21 @@ def test_a_misspelt_name_is_refused(tmp_path, capsys):
     assert "did you mean 'robust'" in capsys.readouterr().err
     with pytest.raises(dg.UserError, match="recipe"):
         dg.train(recipe={"lr": 1})
+
+
+@pytest.mark.parametrize(
+    ("given", "backbone", "steps"),
+    [
+        ({}, "facebook/dinov2-small", 0),
+        ({"hparams": NOISE | {"image_size": 112}}, "facebook/dinov2-small", 0),
+        ({"algorithm": "GCE"}, "facebook/dinov2-small", 501),
+        ({"hparams": {"lr": 1e-3}}, "facebook/dinov2-small", 501),
+        ({"steps": 7}, "facebook/dinov2-small", 7),
+        ({"hparams": {"resnet18": True}}, "resnet18.tv_in1k", 5001),
+        ({"first_recipe": True}, "resnet50.tv_in1k", 5001),
+    ],
+)
+def test_the_recipe_takes_the_form_that_leaves_every_setting_its_effect(given, backbone, steps):
+    spec = resolve_run(recipe="robust", dataset="Folders", data_dir="photos", **given)
+    assert (spec.hparams["backbone"], spec.steps) == (backbone, steps)
+    assert spec.hparams["fit_head"] == (not steps)

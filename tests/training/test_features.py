@@ -52,7 +52,7 @@ def test_cached_features_give_the_run_that_images_give(algorithm, hparams, optio
     logits = [load_file(tmp_path / name / "logits.safetensors") for name in ("images", "cached")]
     assert_close(*logits, rtol=1e-3, atol=1e-3)
     model, files = load_model(tmp_path / "cached", "last"), options["data_dir"].glob("art/*/*.png")
-    predicted = model(model.from_pixels(np.stack([p for p, _ in model.decode(list(files))])))
+    predicted = model(model.from_pixels(np.stack(list(map(model.pixels, files)))))
     gaps = (logits[1]["last/0/in"][:, None] - predicted).abs().amax(dim=2)
     assert gaps.amin(dim=1).max() < 1e-4
 
@@ -71,7 +71,7 @@ def test_runs_share_features_unless_they_would_differ(options, tmp_path, monkeyp
     train(tmp_path / "size", FROZEN | {"image_size": 17}, **options)
     other = write_folders(tmp_path / "other", size=(20, 20))
     train(tmp_path / "data", FROZEN, **options | {"data_dir": other})
-    assert len(entries(options)) == 5
+    assert len(entries(options)) == 4  # the other images join the first entry
 
 
 @pytest.mark.parametrize("algorithm", ["Mixup", "CutMix", "ARM", "MixStyle", "MIRO", "ERM"])

@@ -204,7 +204,7 @@ def test_the_moving_average_takes_every_step_from_its_start_and_live_statistics(
         return len(seen)
 
     average.trainer = types.SimpleNamespace(step=0, validation_accuracy=validate)
-    assert average.choice().facts == {"steps": [0, 0], "started": False}
+    assert average.choice() is None
     for step in range(5):
         average.before_step(step)
         norm.weight.data.fill_(step)

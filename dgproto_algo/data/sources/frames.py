@@ -141,6 +141,7 @@ def table_of(
         groups=frame.group.factorize()[0].tolist() if "group" in frame else None,
         true_labels=true_labels,
         left_out=left_out,
+        rows=frame.row.tolist() if "row" in frame else None,
     )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from dgproto_algo.backbones.published import weights_to_store
 from dgproto_algo.spec.registry import register_callback
 from dgproto_algo.store.tensors import save_model_pkl
 from dgproto_algo.training.callbacks.base import Callback, Choice
@@ -22,7 +23,9 @@ class BestCheckpoint(Callback, Best):
         run, step = self.trainer.run, row["step"]
         if run.spec.save_model_every_checkpoint and not run.spec.skip_model_save:
             header = run.model_header(self.trainer.feed.images)
-            save_model_pkl(run.folder, run.folder.model_at(step), header, self.model.state_dict())
+            save_model_pkl(
+                run.folder, run.folder.model_at(step), header, weights_to_store(self.model)
+            )
         self.offer(row.get("val_balanced_acc", row["val_acc"]), step, self.model)
 
     def choice(self) -> Choice:

@@ -64,6 +64,11 @@ def against_truth(run: Run, flags: Flags) -> Record:
     return precision_and_recall(flags.flagged.numpy()[known], wrong)
 
 
+def record_cleaning(run: Run, flags: Flags, rounds: list[Record], summary: Record) -> None:
+    save_tensors(run.folder, run.folder.verdict, vars(flags))
+    summary["cleaning"] = {"rounds": rounds, **against_truth(run, flags)}
+
+
 @register_callback
 class Cleaner(Callback):
     """Checks every training label anew in each round, by the weights averaged since the last one.
@@ -93,7 +98,9 @@ class Cleaner(Callback):
     def on_start(self) -> None:
         self.run = self.trainer.run
         self.steps = round_steps(self.hparams, self.trainer.steps, self.run.splits)
-        if backbone_of(self.model).all_frozen:
+        if not self.trainer.steps:  # a fitted head cleans for itself
+            self.steps = []
+        elif backbone_of(self.model).all_frozen:
             self.steps = [0]
         self.relabels = self.hparams["clean_action"] == "relabel"
         self.sum = StepSum(trainable(self.model))
@@ -118,8 +125,7 @@ class Cleaner(Callback):
 
     def on_end(self, summary: Record) -> None:
         if self.flags:
-            save_tensors(self.run.folder, self.run.folder.verdict, vars(self.flags))
-            summary["cleaning"] = {"rounds": self.rounds, **against_truth(self.run, self.flags)}
+            record_cleaning(self.run, self.flags, self.rounds, summary)
 
     def _apply(self, flags: Flags) -> None:
         self.flags, splits = flags, self.run.splits

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from dgproto_algo.backbones import live_batch_norms
-from dgproto_algo.caveats import NO_AVERAGE, caveat
+from dgproto_algo.caveats import caveat
 from dgproto_algo.hparams.spec import FLAG, Hparam, Hparams, integer
 from dgproto_algo.spec.registry import register_callback
 from dgproto_algo.training import weights
@@ -62,10 +62,10 @@ class MovingAverage(Callback):
             self.best.offer(accuracy, step, self.model)
         return {"eoa_val_acc": accuracy}
 
-    def choice(self) -> Choice:
+    def choice(self) -> Choice | None:
         if self.total is None:
-            caveat(NO_AVERAGE, f"; eoa_start is {self.start}")
-            return Choice({}, {"steps": [self.trainer.step] * 2, "started": False})
+            caveat(f"the run ended before eoa_start ({self.start}), so it has no eoa model")
+            return None
         return Choice(self.best.weights, {"steps": [self.start, self.best.step], "started": True})
 
     def state_dict(self) -> dict[str, Any]:

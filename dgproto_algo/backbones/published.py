@@ -1,0 +1,56 @@
+"""Leave a frozen backbone out of a run's files, where it is still what the hub published.
+
+The hub's cache then holds its one copy. In its place stand its tensors' norms, by which a loader
+knows that it got the same weights.
+"""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from dgproto_algo.backbones.base import Backbone
+from dgproto_algo.errors import UserError
+
+_NORMS = "published_norms"
+
+
+class DownloadError(UserError):
+    """The hub's weights are out of reach."""
+
+
+def norms(backbone: Backbone) -> Tensor:
+    tensors = backbone.state_dict().values()
+    return torch.stack([tensor.cpu().contiguous().double().norm() for tensor in tensors])
+
+
+def _backbones(model: nn.Module) -> Iterator[tuple[str, Backbone]]:
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, Backbone):
+            yield f"{name}.", module
+
+
+def weights_to_store(model: nn.Module) -> dict[str, Tensor]:
+    weights = model.state_dict()
+    for prefix, backbone in _backbones(model):
+        if backbone.published is not None and backbone.published == norms(backbone).tolist():
+            weights = {name: t for name, t in weights.items() if not name.startswith(prefix)}
+            weights[prefix + _NORMS] = torch.tensor(backbone.published, dtype=torch.float64)
+    return weights
+
+
+def needs_published(stored: Mapping[str, Tensor]) -> bool:
+    return any(name.endswith(_NORMS) for name in stored)
+
+
+def completed(stored: Mapping[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
+    """Add the backbones that were left out, from a ``model`` that has the published weights."""
+    weights = dict(stored)
+    for prefix, backbone in _backbones(model):
+        if (then := weights.pop(prefix + _NORMS, None)) is not None:
+            now = norms(backbone)
+            # Not exactly, since a ViT's positions are resampled on each machine.
+            if now.shape != then.shape or not now.allclose(then, rtol=1e-5):
+                raise UserError(f"{backbone.origin} are no longer those that the run trained on")
+            weights |= backbone.state_dict(prefix=prefix)
+    return weights

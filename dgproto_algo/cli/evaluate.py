@@ -1,0 +1,65 @@
+"""Score a run on new labelled images, by class and by domain."""
+
+import argparse
+import json
+from collections import defaultdict
+
+from dgproto_algo.cli.options import add_flags, add_model_arguments, given_flags, loaded_model
+from dgproto_algo.errors import some
+from dgproto_algo.spec.flags import SOURCE_FLAGS, SourceFlags, checked_values
+from dgproto_algo.store.folder import Record
+from dgproto_algo.text import aligned, printable
+
+_READING = [
+    name
+    for name in SOURCE_FLAGS
+    if name not in ("manifest", "split_column", "given_splits", "fixes")
+]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add = parser.add_argument
+    add("data", metavar="FOLDER_OR_MANIFEST", help="labelled images that the run has not seen")
+    add("--format", choices=("text", "json"), default="text")
+    add("--data_dir", help="where a manifest's paths start (default: beside it)")
+    add_flags(parser, "skip_unreadable", "device", "cache_dir", "no_cache", *_READING)
+
+
+def run(args: argparse.Namespace) -> None:
+    from dgproto_algo.workflows.evaluate import evaluate, labelled_images, seen_by
+
+    flags = SourceFlags(**checked_values(given_flags(args, *_READING)))
+    table, model = labelled_images(args.data, args.data_dir, flags), loaded_model(args)
+    options = given_flags(args, "exact_copies", "skip_unreadable")
+    found = evaluate(model, table, seen_by(args.run), **options)
+    print(json.dumps(found, indent=1) if args.format == "json" else printable(report(found)))
+
+
+def report(found: Record) -> str:
+    lines = [
+        f"Accuracy {found['accuracy']:.1%} on {found['images']:,} images (95% interval "
+        f"{found['low']:.1%} to {found['high']:.1%}); the mean over classes is "
+        f"{found['balanced_accuracy']:.1%}",
+        "That takes the labels to be right. Wrong ones make a good model look worse.",
+    ]
+    for kind in ("domain", "class"):
+        if len(parts := found[f"by_{kind}"]) > 1:
+            rows = [[name, *_cells(part)] for name, part in parts.items()]
+            lines += ["", aligned([[kind, "images", "accuracy", "95% interval"], *rows])]
+    if pairs := found["confusions"]:
+        rows = [[pair["label"], pair["predicted"], f"{pair['images']:,}"] for pair in pairs]
+        lines += ["", aligned([["labelled", "predicted", "images"], *rows], left=2)]
+    lines += ["", f"Scored images that predict would call unknown: {found['taken_for_unknown']:,}"]
+    by_reason = defaultdict(list)
+    for path, reason in found["left_out"].items():
+        by_reason[reason.partition(":")[0]].append(path)
+    lines += [
+        f"Left out, {why} ({len(all_):,}): {some(all_, 3)}" for why, all_ in by_reason.items()
+    ]
+    return "\n".join(lines)
+
+
+def _cells(part: Record) -> list[str]:
+    accuracy, low, high = (f"{100 * part[key]:.1f}" for key in ("accuracy", "low", "high"))
+    return [f"{part['images']:,}", accuracy, f"{low} to {high}"]

@@ -1,0 +1,122 @@
+"""Fit a linear head in closed form: ridge regression on each image's likely true class."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dgproto_algo.detection.class_scores import shuffled
+from dgproto_algo.detection.flags import Flags, flag
+from dgproto_algo.detection.posterior import Posterior, infer
+from dgproto_algo.probe.calibration import Calibration, familiarity, fitted_scale, reference_of
+
+PENALTIES = (0.1, 0.3, 1.0, 3.0, 10.0, 30.0)  # for features of a mean square length of 1
+FOLDS = 5
+
+
+@dataclass(frozen=True)
+class Examples:
+    """``features`` is ``[N, D]``, and the other tensors are ``[N]``.
+
+    Attributes:
+        copies: the same number for the copies of one image.
+        units: the same number for images that no split may part: copies, and a user's groups.
+    """
+
+    features: Tensor
+    labels: Tensor
+    domains: Tensor
+    copies: Tensor
+    units: Tensor
+    num_classes: int
+
+    def __getitem__(self, chosen: Tensor) -> Self:
+        fields: Any = {name: t[chosen] for name, t in vars(self).items() if isinstance(t, Tensor)}
+        return dataclasses.replace(self, **fields)
+
+    def posterior(self) -> Posterior:
+        return infer(self.features, self.labels, self.num_classes, self.units, self.copies)
+
+    def folds(self) -> list[tuple[Tensor, Tensor]]:
+        """Return masks of what to train and to test on: by domain or, if there is one, by unit."""
+        domains, numbers = self.domains.unique(return_inverse=True)
+        if len(domains) == 1:
+            units, numbers = self.units.unique(return_inverse=True)
+            numbers = shuffled(len(units))[numbers]
+        tests = [numbers % FOLDS == fold for fold in range(FOLDS)]
+        pairs = [(~torch.isin(self.units, self.units[test]), test) for test in tests if test.any()]
+        return [(train, test) for train, test in pairs if len(self.labels[train].unique()) > 1]
+
+
+class Ridge:
+    """The solutions for all penalties at once, for ``targets`` ``[N, C]``."""
+
+    def __init__(self, features: Tensor, targets: Tensor) -> None:
+        self.centre, self.prior = features.mean(dim=0), targets.mean(dim=0)
+        x = features - self.centre
+        self.spread = x.square().sum(dim=1).mean().clamp(min=1e-12)
+        self.values, self.vectors = torch.linalg.eigh(x.T @ x)
+        self.moments = self.vectors.T @ (x.T @ targets)
+
+    def layer(self, penalty: float) -> tuple[Tensor, Tensor]:
+        """Return the weight ``[C, D]`` and the bias ``[C]``."""
+        weight = self.vectors @ (self.moments / (self.values + penalty * self.spread)[:, None])
+        return weight.T, self.prior - self.centre @ weight
+
+
+@dataclass(frozen=True)
+class Head:
+    """``weight`` and ``bias`` give calibrated logits. ``flags`` are the cleaning's, if any."""
+
+    weight: Tensor
+    bias: Tensor
+    penalty: float
+    calibration: Calibration
+    flags: Flags | None
+
+    def logits(self, features: Tensor) -> Tensor:
+        return F.linear(features, self.weight, self.bias)
+
+
+def fit_head(examples: Examples, cleans: bool, who: str | None = None) -> Head:
+    """Choose the penalty and calibrate by cross-validation. ``who`` begins any caveat."""
+    x, (targets, flags) = examples.features, _targets(examples, cleans, who)
+    everything = torch.ones(len(x), dtype=torch.bool)
+    folds = []
+    for train, test in examples.folds() or [(everything, everything)]:
+        is_known = torch.isin(targets.argmax(dim=1), targets[train].argmax(dim=1))
+        folds.append((Ridge(x[train], targets[train]), train, test & is_known))
+    if not any(test.any() for _, _, test in folds):  # no two domains have a class in common
+        folds = [(Ridge(x, targets), everything, everything)]
+    wanted = torch.cat([targets[test] for _, _, test in folds])
+
+    def scores(penalty: float) -> list[Tensor]:
+        return [F.linear(x[test], *ridge.layer(penalty)) for ridge, _, test in folds]
+
+    def loss(penalty: float) -> float:
+        found = torch.cat(scores(penalty))
+        return F.cross_entropy(fitted_scale(found, wanted) * found, wanted).item()
+
+    penalty = min(reversed(PENALTIES), key=loss)
+    scale = fitted_scale(torch.cat(scores(penalty)), wanted)
+    usual = [
+        familiarity(own, x[test], *reference_of(x[train]))
+        for own, (_, train, test) in zip(scores(penalty), folds, strict=True)
+    ]
+    weight, bias = Ridge(x, targets).layer(penalty)
+    calibration = Calibration.of_head(torch.cat(usual), scale, *reference_of(x))
+    return Head(scale * weight, scale * bias, penalty, calibration, flags)
+
+
+def _targets(examples: Examples, cleans: bool, who: str | None) -> tuple[Tensor, Flags | None]:
+    """Return the probabilities of each true class, but the label itself where a guard keeps it."""
+    given = F.one_hot(examples.labels, examples.num_classes).float()
+    if not cleans:
+        return given, None
+    posterior = examples.posterior()
+    flags = flag(posterior, examples.labels, examples.domains, who)
+    is_kept = ((flags.score > 0.5) & ~flags.flagged) | (not posterior.informative)
+    return torch.where(is_kept[:, None], given, posterior.probabilities), flags

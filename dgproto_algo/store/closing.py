@@ -1,0 +1,59 @@
+"""What a finished run prints: its accuracies, and any report on new domains."""
+
+from dgproto_algo.store.folder import Record
+from dgproto_algo.store.record import RunRecord
+from dgproto_algo.text import aligned
+
+_TITLES = {
+    "iid": "best validation",
+    "last": "last step",
+    "swad": "SWAD average",
+    "eoa": "moving average",
+}
+_AS_NEW = "Accuracy in % in each domain, of a model that was trained without that domain"
+_ONE_DOMAIN = "Cross-validated accuracy in %. One domain cannot show how much lower another's is"
+_LEGEND = "Agreement is with the given labels. The estimate allows for those that are wrong."
+
+
+def closing_text(record: RunRecord) -> str:
+    summary, parts = record.summary, []
+    selections = record.with_all_figures().selections
+    if "generalization" in summary:
+        selections = {"last": selections["last"]}  # the only model
+    if any(found[key] is not None for found in selections.values() for key in _columns(selections)):
+        parts.append(_accuracies(record, selections))
+    if report := summary.get("generalization"):
+        heading = _AS_NEW if len(summary["domains"]) > 1 else _ONE_DOMAIN
+        parts.append("\n".join([heading, _trust_table(report), _LEGEND]))
+    return "\n".join(["\n\n".join(parts), *(f"Note: {said}." for said in record.caveats)])
+
+
+def _columns(selections: dict[str, Record]) -> dict[str, str]:
+    columns = {"val_acc": "validation", "id_acc": "ID", "ood_acc": "OOD"}
+    if any("id_given_acc" in found for found in selections.values()):
+        columns |= {"id_acc": "ID, fixed labels", "ood_acc": "OOD, fixed"}
+        columns |= {"id_given_acc": "ID, as given", "ood_given_acc": "OOD, as given"}
+    return columns
+
+
+def _accuracies(record: RunRecord, selections: dict[str, Record]) -> str:
+    columns = _columns(selections)
+    rows = [["selection", "", "steps", *columns.values()]]
+    for name, found in selections.items():
+        steps = "-".join(map(str, found.get("steps", [found.get("step", "")])))
+        texts = ["-" if found[key] is None else f"{100 * found[key]:.2f}" for key in columns]
+        rows.append([name, _TITLES.get(name, ""), steps, *texts])
+    counts = [found.get(key.replace("_acc", "_images")) for key in columns]
+    rows.append(["images", "", "", *(f"{count:,}" if count else "-" for count in counts)])
+    held_out = [record.summary["domains"][env] for env in record.spec.test_envs or ()]
+    heading = f"OOD is on {', '.join(held_out)}" if held_out else "no domain is held out"
+    return f"Accuracy in %; {heading}\n{aligned(rows, left=2)}"
+
+
+def _trust_table(report: Record) -> str:
+    rows = [["domain", "images", "agreement", "estimated accuracy", "95% interval"]]
+    for domain, found in report.items():
+        keys = ("agreement", "accuracy", "low", "high")
+        agreement, accuracy, low, high = (f"{100 * found[key]:.1f}" for key in keys)
+        rows.append([domain, f"{found['images']:,}", agreement, accuracy, f"{low} to {high}"])
+    return aligned(rows)
