@@ -66,7 +66,7 @@ def _draw(pool: Pool, table: pd.DataFrame, random: np.random.Generator) -> Small
         if "label" in rows:
             labels[own], kind = rows.label[own].map(numbers), site
         else:
-            labels[own], kind = _corrupted(truth[own], features[own.tolist()], len(known), random)
+            labels[own], kind = _at_a_site(truth[own], features[own.tolist()], len(known), random)
         noise.append(kind)
     return Small(
         pool.name,
@@ -79,14 +79,21 @@ def _draw(pool: Pool, table: pd.DataFrame, random: np.random.Generator) -> Small
     )
 
 
-def _corrupted(truth: Any, features: Tensor, classes: int, random: Any) -> tuple[Any, str]:
+def _at_a_site(truth: Any, features: Tensor, classes: int, random: Any) -> tuple[Any, str]:
     """A fifth of the sites are clean. The others have up to 40% of one kind of noise."""
     if random.random() < 0.2:
         return truth, "clean"
-    kind, rate, scores = str(random.choice(_KINDS)), random.uniform(0.05, 0.4), None
+    kind, rate = str(random.choice(_KINDS)), random.uniform(0.05, 0.4)
+    return corrupted(truth, features, classes, kind, rate, random), kind
+
+
+def corrupted(
+    truth: Any, features: Tensor, classes: int, kind: str, rate: float, random: Any
+) -> Any:
+    """``instance`` noise follows random projections of the features."""
+    scores = None
     if kind == "instance":
         x = torch.nn.functional.normalize(features).numpy()
         projections = random.normal(size=(classes, x.shape[1], classes))
         scores = 4 * np.stack([row @ projections[y] for row, y in zip(x, truth, strict=True)])
-    seed = int(random.integers(2**31))
-    return corrupt_labels(truth, classes, kind, rate, seed, scores=scores), kind
+    return corrupt_labels(truth, classes, kind, rate, int(random.integers(2**31)), scores=scores)

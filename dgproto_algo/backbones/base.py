@@ -1,6 +1,6 @@
 """What every backbone offers to the algorithms."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import torch
@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from dgproto_algo.errors import unknown
+from dgproto_algo.errors import UserError, unknown
+from dgproto_algo.hparams.spec import Hparams
 
 StageHook = Callable[[int, Tensor], Tensor]
 
@@ -94,6 +95,19 @@ class Backbone(nn.Module):
     def is_vector_function(self) -> bool:
         """Whether it maps each image to one fixed vector, which takes little room to keep."""
         return self.all_frozen and self.map_size == 1
+
+    def zero_shot(self, classes: Sequence[str], hparams: Hparams) -> Tensor | None:
+        """Return the :meth:`head_of_names` for these classes, on the CPU, if names are in use."""
+        if not hparams.get("use_names"):
+            return None
+        given = hparams["class_names"] or {}
+        for label in sorted(given.keys() - {*classes}):
+            raise unknown("class in class_names", label, classes)
+        return self.head_of_names(tuple(given.get(c) or c.replace("_", " ") for c in classes))
+
+    def head_of_names(self, descriptions: tuple[str, ...]) -> Tensor:
+        """Return the weight ``[C, D]`` of the zero-shot classifier for classes so described."""
+        raise UserError(f"class names need a SigLIP or a CLIP, and the backbone is {self.origin}")
 
     def frozen_layers(self) -> list[nn.Module]:
         return [

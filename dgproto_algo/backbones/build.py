@@ -1,25 +1,27 @@
 """Build the backbone and the classifier that a set of hyper-parameters asks for."""
 
+from pathlib import Path
+
 import torch
 from torch import nn
 
 from dgproto_algo.backbones.base import Backbone, plain_input
+from dgproto_algo.backbones.joined import Joined
 from dgproto_algo.backbones.published import norms
 from dgproto_algo.backbones.small_cnn import LAYOUTS, SmallCNN
+from dgproto_algo.backbones.vision_language import VisionLanguage, resizing_of
 from dgproto_algo.errors import UserError
 from dgproto_algo.hparams.spec import Hparams
+from dgproto_algo.spec.shared import is_vision_language
 
 
 def build_backbone(channels: int, hparams: Hparams, side: int | None = None) -> Backbone:
     """Return the backbone for images of this ``side``; without one, of ``image_size``."""
-    name = hparams["backbone"]
-    backbone: Backbone
-    if name in LAYOUTS:
-        if hparams["weights"]:
-            raise UserError(f"{name} trains from scratch; weights needs a timm backbone")
-        backbone = SmallCNN(name, channels)
-    else:
-        backbone = _from_timm(channels, side or hparams["image_size"], hparams)
+    names, side = parts_of(hparams["backbone"]), side or hparams["image_size"]
+    if hparams["weights"] and len(names) > 1:
+        raise UserError("weights is for one backbone, and not for several")
+    parts = [_network(channels, side, hparams | {"backbone": name}) for name in names]
+    backbone = parts[0] if len(parts) == 1 else Joined(parts)
     backbone.map_size = hparams.get("map_size")
     backbone.autocast = hparams["precision"] == "bf16"
     if hparams["freeze_bn"]:
@@ -32,6 +34,27 @@ def build_backbone(channels: int, hparams: Hparams, side: int | None = None) -> 
         if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):  # some networks permute before one
             layer.register_forward_pre_hook(plain_input)
     return backbone.to(memory_format=torch.channels_last)
+
+
+def parts_of(name: str) -> list[str]:
+    return [name] if Path(name).expanduser().is_dir() else name.split("+")
+
+
+def resizing_for(hparams: Hparams) -> str:
+    """Return the ``resizing`` of a :class:`Decoding`: DomainBed's, or the first part's own."""
+    first = parts_of(hparams["backbone"])[0]
+    return resizing_of(first) if is_vision_language(first) else "bilinear"
+
+
+def _network(channels: int, side: int, hparams: Hparams) -> Backbone:
+    name = hparams["backbone"]
+    if name not in LAYOUTS and not is_vision_language(name):
+        return _from_timm(channels, side, hparams)
+    if hparams["weights"]:
+        raise UserError(f"weights needs a timm backbone or a DINOv2, and {name} is neither")
+    if name in LAYOUTS:
+        return SmallCNN(name, channels)
+    return VisionLanguage(name, channels, side, hparams["pretrained"])
 
 
 def starts_pretrained(hparams: Hparams) -> bool:

@@ -66,7 +66,7 @@ def _full_name(name: str) -> str:
     if name in dinov2.ARCHITECTURES:
         return name
     if "/" in name:
-        raise unknown("Hugging Face backbone", name, dinov2.ARCHITECTURES)
+        raise unknown("DINOv2", name, dinov2.ARCHITECTURES)
     architecture, _, tag = name.partition(".")
     tagged = timm.list_pretrained(f"{architecture}.*") if timm.is_model(architecture) else []
     if not timm.is_model(architecture) or (tag and name not in tagged):

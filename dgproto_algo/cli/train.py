@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--recipe",
         metavar="NAME",
-        help="robust: a model from labels that may be wrong, and how far to trust it",
+        help="robust: for labels that may be wrong; language: also weighs the class names",
     )
     add_flags(parser, *(name for name in FLAGS if name != "plugin"))  # which every command has
 

@@ -39,6 +39,7 @@ class DomainData:
         splits, groups, true_labels: as in :class:`ImageTable`.
         digests: of each image's file or pixels; none for generated data.
         pixel_range: the black and white of deep pixels, whether stated or found.
+        resizing: as in :class:`Decoding`.
         fixes: by image, its label in the source and in ``--fixes``, where -1 drops it.
         fixed_rows: the same by name, as ``applied_fixes.csv`` has them.
         unfixed: with fixes, every image's label in the source.
@@ -64,6 +65,7 @@ class DomainData:
     true_labels: Indices | None = None
     digests: Sequence[str] = ()
     pixel_range: Sequence[float] | None = None
+    resizing: str = "bilinear"
     fixes: dict[int, tuple[int, int]] = field(default_factory=dict)
     fixed_rows: list[tuple[str, str]] = field(default_factory=list)
     unfixed: Indices | None = None

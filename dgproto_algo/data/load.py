@@ -74,6 +74,7 @@ def load_dataset(
     quiet: bool = False,
     flags: SourceFlags = _NO_FLAGS,
     pixel_range: PixelRange = None,
+    resizing: str = "bilinear",
     objects: Any = None,
     finds_copies: bool = False,
 ) -> DomainData:
@@ -86,7 +87,7 @@ def load_dataset(
     info = dataset_info(dataset)
     if info.generated:
         return generate(dataset, data_dir, trial_seed)
-    how = Decoding(image_size, as_seen=reads_as_seen(dataset), pixel_range=pixel_range)
+    how = Decoding(image_size, reads_as_seen(dataset), pixel_range, resizing=resizing)
     objects = info.load(data_dir) if info.load else objects
     read, has_files = _reader(dataset, data_dir, flags, objects, cache)
     if flags.layout and (flags.manifest or objects is not None):
@@ -103,7 +104,7 @@ def load_dataset(
     _report_files(table, survey, skip_unreadable=skip_unreadable, quiet=quiet)
 
     def decoded_anew(**changes: Any) -> Pixels:
-        other = dataclasses.replace(how, **changes)
+        other = dataclasses.replace(how, resizing="bilinear", **changes)  # alike for all backbones
         if isinstance(pixels, FilePixels):
             return dataclasses.replace(pixels, how=other)
         _, found, again = read(other)
@@ -133,6 +134,7 @@ def load_dataset(
         true_labels=column(table.true_labels),
         digests=survey.digests,
         pixel_range=pixel_range,
+        resizing=resizing,
         left_out=table.left_out | {p: f"unreadable: {f}" for p, f in survey.unreadable.items()},
         ignores_copies=not how.as_seen or flags.first_rules,
         index=objects.index[column(table.rows)] if isinstance(objects, pd.DataFrame) else None,

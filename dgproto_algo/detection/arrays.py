@@ -8,23 +8,21 @@ import torch
 from torch import Tensor
 
 from dgproto_algo.detection.flags import detect
-from dgproto_algo.errors import UserError
+from dgproto_algo.errors import UserError, some
 from dgproto_algo.isolation import isolated
 
 
 @isolated()
 def find_wrong_labels(
-    features: Any, labels: Any, domains: Any = None, groups: Any = None
+    features: Any, labels: Any, domains: Any = None, groups: Any = None, probabilities: Any = None
 ) -> pd.DataFrame:
     """Return ``score``, ``flagged`` and ``suggested`` for each row of ``features``, in order.
 
     ``labels``, ``domains`` and ``groups`` may be numbers or names. The rows of one group do not
-    score each other, and equal rows count once.
+    score each other, and equal rows count once. ``probabilities`` are those of a model that has
+    not seen these labels, with a column for each class: named, or else in sorted order.
     """
-    try:
-        x = torch.tensor(np.asarray(_on_host(features), np.float32))
-    except (TypeError, ValueError) as error:
-        raise UserError(f"features must be an array of numbers: {error}") from error
+    x = _numbers("features", features)
     if x.ndim != 2 or not x.shape[1] or len(x) < 2:
         raise UserError(f"features must be [images, width], with 2 rows or more, not {[*x.shape]}")
     if not x.isfinite().all():
@@ -40,10 +38,31 @@ def find_wrong_labels(
         len(names),
         None if groups is None else _numbered("groups", groups, len(x))[0],
         copies=_equal_rows(x),
+        outside=None if probabilities is None else _logits(probabilities, names, len(x)),
     )
     columns = {"score": flags.score.numpy(), "flagged": flags.flagged.numpy()}
     index = labels.index if isinstance(labels, pd.Series) else None
     return pd.DataFrame(columns | {"suggested": np.asarray(names)[flags.suggested.numpy()]}, index)
+
+
+def _logits(probabilities: Any, names: Any, count: int) -> Tensor:
+    if isinstance(probabilities, pd.DataFrame):
+        if missing := [str(name) for name in names if name not in probabilities]:
+            raise UserError(f"probabilities has no column for {some(missing)}")
+        probabilities = probabilities[list(names)]
+    p = _numbers("probabilities", probabilities)
+    if p.shape != (count, len(names)):
+        raise UserError(f"probabilities must be [{count}, {len(names)}], not {[*p.shape]}")
+    if not ((p >= 0) & (p <= 1)).all():
+        raise UserError("probabilities must lie between 0 and 1; take the softmax of any logits")
+    return p.clamp(min=1e-8).log()
+
+
+def _numbers(name: str, values: Any) -> Tensor:
+    try:
+        return torch.tensor(np.asarray(_on_host(values), np.float32))
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{name} must be an array of numbers: {error}") from error
 
 
 def _on_host(values: Any) -> Any:

@@ -13,6 +13,7 @@ from dgproto_algo.detection.posterior import Posterior, infer
 REVISION = 2  # raise it whenever a change moves a score or a flag
 MAX_FLAGGED_SHARE = 2 / 3
 MIN_DOMAIN_SHARE = 0.2  # a domain fills its part of every batch, however few images it keeps
+RIVAL_SHARE = 1 / 3
 SURE = 0.9
 
 
@@ -45,6 +46,7 @@ def detect(
     num_classes: int,
     groups: Tensor | None = None,
     copies: Tensor | None = None,
+    outside: Tensor | None = None,
 ) -> Flags:
     """Check ``labels`` ``[N]`` against ``features`` ``[N, D]``.
 
@@ -52,7 +54,7 @@ def detect(
     score each other. A set of ``copies`` counts once. All lie on the CPU. The result depends on the
     arguments alone, and no global random state is used.
     """
-    posterior = infer(features, labels, num_classes, groups, copies)
+    posterior = infer(features, labels, num_classes, groups, copies, outside)
     return flag(posterior, labels, domains, who="a round of cleaning")
 
 
@@ -68,9 +70,28 @@ def flag(posterior: Posterior, labels: Tensor, domains: Tensor, who: str | None)
         flagged.zero_()
         if who:
             caveat(f"{who} flagged nothing: the features tell too little to judge by")
+    if who and posterior.heeds_outside is False:
+        caveat(f"{who} ignored the class names or probabilities: the labels do not bear them out")
+    if who and flagged.any() and not posterior.heeds_outside and has_rival(posterior, labels):
+        caveat(
+            "the labels alone cannot settle some classes, where one other label is nearly as "
+            "common as the class's own, or commoner",
+            "; class names can, with --recipe language",
+        )
     probabilities[rows, labels] = right.float() * ~flagged
     confidence, suggested = probabilities.max(dim=1)
     return Flags(score, suggested, confidence, flagged)
+
+
+def has_rival(posterior: Posterior, labels: Tensor) -> bool:
+    """Say whether over a third of some class's images bear one other label.
+
+    Such labels are just as likely if the two names are the other way round.
+    """
+    predicted, classes = posterior.probabilities.argmax(dim=1), posterior.logits.shape[1]
+    cells, counts = (predicted * classes + labels)[predicted != labels].unique(return_counts=True)
+    sizes = predicted.bincount(minlength=classes)[cells // classes]
+    return bool(((counts > RIVAL_SHARE * sizes) & (counts >= 2 * MIN_CLASS_SIZE)).any())
 
 
 def guard_classes(flagged: Tensor, right: Tensor, labels: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Alternate between class scores and the noise model, to infer each image's true class."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from dgproto_algo.detection.neighbours import (
     nearest,
 )
 from dgproto_algo.detection.noise_model import NoiseModel, anchor_counts, transition_matrix
+from dgproto_algo.detection.outside import are_credible, outside_posterior, weighed
 from dgproto_algo.errors import UserError
 from dgproto_algo.machine import bytes_text, memory_bytes
 
@@ -46,6 +47,7 @@ class Posterior:
         logits: ``[N, C]``: each image's class scores, which its own label has no part in.
         informative: whether the features predict the labels well enough to check them.
         neighbours, groups: the graph, and the images that did not score each other.
+        heeds_outside: whether the labels bear the outside logits out; None if none were given.
     """
 
     probabilities: Tensor
@@ -53,6 +55,7 @@ class Posterior:
     informative: bool
     neighbours: Neighbours
     groups: Tensor
+    heeds_outside: bool | None = None
 
 
 def infer(
@@ -61,27 +64,32 @@ def infer(
     num_classes: int,
     groups: Tensor | None = None,
     copies: Tensor | None = None,
+    outside: Tensor | None = None,
 ) -> Posterior:
-    """Images with one number in ``copies`` and one label count once, and share their result."""
+    """Images with one number in ``copies`` and one label count once, and share their result.
+
+    ``outside`` ``[N, C]`` are further logits, which count as far as the labels bear them out.
+    """
     _check_size(len(labels), num_classes)
     if copies is None:
-        return _infer(features, labels, num_classes, groups)
+        return _infer(features, labels, num_classes, groups, outside)
     kept, place = first_of_group(copies * num_classes + labels).unique(return_inverse=True)
     if len(kept) < 2:
-        return _infer(features, labels, num_classes, groups)
+        return _infer(features, labels, num_classes, groups, outside)
     sets = first_of_group(copies)
     if groups is not None:
         sets = first_linked(sets, torch.stack([torch.arange(len(sets)), first_of_group(groups)]))
-    found = _infer(features[kept], labels[kept], num_classes, sets[kept])
+    outside = None if outside is None else outside[kept]
+    found = _infer(features[kept], labels[kept], num_classes, sets[kept], outside)
     graph = Neighbours(
         cosine=found.neighbours.cosine[place], index=kept[found.neighbours.index][place]
     )
-    return Posterior(
-        found.probabilities[place],
-        found.logits[place],
-        found.informative,
-        graph,
-        found.groups[place],
+    return replace(
+        found,
+        probabilities=found.probabilities[place],
+        logits=found.logits[place],
+        neighbours=graph,
+        groups=found.groups[place],
     )
 
 
@@ -97,28 +105,40 @@ def _check_size(images: int, classes: int) -> None:
         )
 
 
-def _infer(features: Tensor, labels: Tensor, num_classes: int, groups: Tensor | None) -> Posterior:
+def _infer(
+    features: Tensor,
+    labels: Tensor,
+    num_classes: int,
+    groups: Tensor | None,
+    outside: Tensor | None,
+) -> Posterior:
     """Score the classes from the given labels, and then again from the posterior."""
     x = embed(features.detach().float())
     neighbours = nearest(x)
     groups = copy_groups(neighbours, labels, groups)
     folds = shuffled(int(groups.max()) + 1)[groups] % FOLDS
 
-    targets = x.new_zeros(len(x), num_classes).scatter_(1, labels[:, None], 1)
-    scores = knn_scores(neighbours, targets, folds)
-    scores += ridge_scores(x, targets, folds, penalty=max(len(x) / x.shape[1], 1))
-    informative = cohens_kappa(scores.argmax(dim=1), labels, num_classes) >= MIN_KAPPA
-    targets = _first_posterior(scores, labels)
+    heeds_outside = None if outside is None else are_credible(outside, labels)
+    if outside is None or not heeds_outside:
+        outside, targets = None, x.new_zeros(len(x), num_classes).scatter_(1, labels[:, None], 1)
+        scores = knn_scores(neighbours, targets, folds)
+        scores += ridge_scores(x, targets, folds, penalty=max(len(x) / x.shape[1], 1))
+        informative = cohens_kappa(scores.argmax(dim=1), labels, num_classes) >= MIN_KAPPA
+        targets = _first_posterior(scores, labels)
+    else:
+        informative, targets = True, outside_posterior(outside, labels)
 
     wide = kernel_features(x)
     for _ in range(2):
         scores = ridge_scores(wide, targets, folds, penalty=1)
         scores += knn_scores(neighbours, targets, folds).mul_(KNN_WEIGHT)
         logits = scores.mul_(rare_class_gain(scores, targets)).mul_(LATER_SCALE)  # equation 5
+        if outside is not None:
+            logits = weighed(logits, outside, labels, targets)
         targets = _later_posterior(logits, labels, targets)
-        if 1 - targets.gather(1, labels[:, None]).mean() <= HIGH_NOISE:
+        if outside is None and 1 - targets.gather(1, labels[:, None]).mean() <= HIGH_NOISE:
             break  # a further round would repeat the features' own mistakes
-    return Posterior(targets, logits, informative, neighbours, groups)
+    return Posterior(targets, logits, informative, neighbours, groups, heeds_outside)
 
 
 def _first_posterior(scores: Tensor, labels: Tensor) -> Tensor:

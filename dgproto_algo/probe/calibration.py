@@ -1,14 +1,13 @@
 """From logits to calibrated probabilities, and to the doubt that an image is of any known class."""
 
-import math
 from typing import Self
 
 import torch
 import torch.nn.functional as F
-from scipy.optimize import minimize_scalar
 from torch import Tensor, nn
 
 from dgproto_algo.detection.class_scores import shuffled
+from dgproto_algo.detection.outside import fitted_weights
 
 UNKNOWN_SHARE = 0.03  # of the known images that cross-validation puts over a half
 MEDIAN_LOG_ODDS = -4.0  # of `unknown`, for their median
@@ -16,18 +15,17 @@ COSINE_WEIGHT = 2.0
 MAX_REFERENCES = 4096
 
 
-def fitted_scale(logits: Tensor, targets: Tensor) -> float:
-    """Return the factor, one over the temperature, that best predicts ``targets`` ``[N, C]``.
+def fitted_scales(logits: Tensor, targets: Tensor) -> tuple[float, list[float]]:
+    """Return the least loss on ``targets`` ``[N, C]`` of a sum of ``[K, N, C]``, and its weights.
 
-    As in Platt's method, the targets are smoothed by one image's worth, which keeps it finite.
+    As in Platt's method, the targets are smoothed by one image's worth, which keeps them finite.
     """
-    smoothing = 1 / (len(targets) + 1)
 
-    def loss(log_scale: float) -> float:
-        scaled = math.exp(log_scale) * logits.double()
-        return F.cross_entropy(scaled, targets.double(), label_smoothing=smoothing).item()
+    def loss(total: Tensor) -> Tensor:
+        return F.cross_entropy(total, targets.double(), label_smoothing=1 / (len(targets) + 1))
 
-    return math.exp(minimize_scalar(loss, bounds=(-4, 5), options={"xatol": 1e-3}).x)
+    weights = fitted_weights(logits, loss)
+    return loss(torch.tensordot(weights, logits, dims=1).double()).item(), weights.tolist()
 
 
 def reference_of(features: Tensor) -> tuple[Tensor, Tensor]:
@@ -47,13 +45,14 @@ class Calibration(nn.Module):
 
     Attributes:
         scale: the factor that calibrates the logits.
-        unit: the logits over the class scores that :func:`familiarity` takes.
+        weight, bias: give the class scores that :func:`familiarity` takes.
         threshold, width: where ``unknown`` is a half, and how fast it changes there.
         centre, references: of :func:`reference_of`. Without them, the highest logit is all.
     """
 
     scale: Tensor
-    unit: Tensor
+    weight: Tensor
+    bias: Tensor
     threshold: Tensor
     width: Tensor
     centre: Tensor
@@ -65,13 +64,16 @@ class Calibration(nn.Module):
             self.register_buffer(name, torch.as_tensor(value, dtype=torch.float32))
 
     @classmethod
-    def of_head(cls, usual: Tensor, unit: float, centre: Tensor, references: Tensor) -> Self:
+    def of_head(
+        cls, usual: Tensor, weight: Tensor, bias: Tensor, centre: Tensor, references: Tensor
+    ) -> Self:
         """``usual`` is the familiarity of known images on which the head was not fitted."""
-        return cls(scale=1, unit=unit, centre=centre, references=references, **_limits(usual))
+        near = {"centre": centre, "references": references}
+        return cls(scale=1, weight=weight.contiguous(), bias=bias, **near, **_limits(usual))
 
     @classmethod
     def of_validation(cls, logits: Tensor, labels: Tensor) -> Self:
-        scale = fitted_scale(logits, F.one_hot(labels, logits.shape[1]))
+        _, (scale,) = fitted_scales(logits[None], F.one_hot(labels, logits.shape[1]))
         return cls(scale=scale, **_limits(logits.amax(dim=1)))
 
     @property
@@ -82,10 +84,10 @@ class Calibration(nn.Module):
         if features is None:
             found = logits.amax(dim=1)
         else:
-            found = familiarity(logits / self.unit, features, self.centre, self.references)
-        return (self.scale * logits).softmax(dim=1), (
-            (self.threshold - found) / self.width
-        ).sigmoid()
+            scores = F.linear(features, self.weight, self.bias)
+            found = familiarity(scores, features, self.centre, self.references)
+        unknown = ((self.threshold - found) / self.width).sigmoid()
+        return (self.scale * logits).softmax(dim=1), unknown
 
 
 def _limits(usual: Tensor) -> dict[str, Tensor]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -10,8 +10,9 @@ from torch import Tensor
 
 from dgproto_algo.detection.class_scores import shuffled
 from dgproto_algo.detection.flags import Flags, flag
+from dgproto_algo.detection.outside import are_credible
 from dgproto_algo.detection.posterior import Posterior, infer
-from dgproto_algo.probe.calibration import Calibration, familiarity, fitted_scale, reference_of
+from dgproto_algo.probe.calibration import Calibration, familiarity, fitted_scales, reference_of
 
 PENALTIES = (0.1, 0.3, 1.0, 3.0, 10.0, 30.0)  # for features of a mean square length of 1
 FOLDS = 5
@@ -24,6 +25,7 @@ class Examples:
     Attributes:
         copies: the same number for the copies of one image.
         units: the same number for images that no split may part: copies, and a user's groups.
+        names: the weight ``[C, D]`` of a zero-shot classifier, if there is one.
     """
 
     features: Tensor
@@ -32,13 +34,15 @@ class Examples:
     copies: Tensor
     units: Tensor
     num_classes: int
+    names: Tensor | None = None
 
     def __getitem__(self, chosen: Tensor) -> Self:
-        fields: Any = {name: t[chosen] for name, t in vars(self).items() if isinstance(t, Tensor)}
-        return dataclasses.replace(self, **fields)
+        columns = ("features", "labels", "domains", "copies", "units")
+        return dataclasses.replace(self, **{name: getattr(self, name)[chosen] for name in columns})
 
     def posterior(self) -> Posterior:
-        return infer(self.features, self.labels, self.num_classes, self.units, self.copies)
+        outside = None if self.names is None else self.features @ self.names.T
+        return infer(self.features, self.labels, self.num_classes, self.units, self.copies, outside)
 
     def folds(self) -> list[tuple[Tensor, Tensor]]:
         """Return masks of what to train and to test on: by domain or, if there is one, by unit."""
@@ -96,19 +100,23 @@ def fit_head(examples: Examples, cleans: bool, who: str | None = None) -> Head:
     def scores(penalty: float) -> list[Tensor]:
         return [F.linear(x[test], *ridge.layer(penalty)) for ridge, _, test in folds]
 
-    def loss(penalty: float) -> float:
-        found = torch.cat(scores(penalty))
-        return F.cross_entropy(fitted_scale(found, wanted) * found, wanted).item()
+    names = examples.names
+    if names is None or not are_credible(x @ names.T, examples.labels):
+        names = x.new_zeros(examples.num_classes, x.shape[1])
+    by_names = torch.cat([x[test] @ names.T for _, _, test in folds])
 
-    penalty = min(reversed(PENALTIES), key=loss)
-    scale = fitted_scale(torch.cat(scores(penalty)), wanted)
+    def calibrated(penalty: float) -> tuple[float, list[float]]:
+        return fitted_scales(torch.stack([torch.cat(scores(penalty)), by_names]), wanted)
+
+    penalty = min(reversed(PENALTIES), key=lambda each: calibrated(each)[0])
+    scale, names_scale = calibrated(penalty)[1]
     usual = [
         familiarity(own, x[test], *reference_of(x[train]))
         for own, (_, train, test) in zip(scores(penalty), folds, strict=True)
     ]
     weight, bias = Ridge(x, targets).layer(penalty)
-    calibration = Calibration.of_head(torch.cat(usual), scale, *reference_of(x))
-    return Head(scale * weight, scale * bias, penalty, calibration, flags)
+    calibration = Calibration.of_head(torch.cat(usual), weight, bias, *reference_of(x))
+    return Head(scale * weight + names_scale * names, scale * bias, penalty, calibration, flags)
 
 
 def _targets(examples: Examples, cleans: bool, who: str | None) -> tuple[Tensor, Flags | None]:

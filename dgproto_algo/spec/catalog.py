@@ -27,6 +27,7 @@ ALGORITHMS = {
 }
 CALLBACKS = {
     "best": "dgproto_algo.training.callbacks.best",
+    "use_names": "dgproto_algo.training.callbacks.names",
     "cleaner": "dgproto_algo.training.callbacks.cleaner",
     "fit_head": "dgproto_algo.training.callbacks.head",
     "training_pass": "dgproto_algo.training.callbacks.training_pass",

@@ -35,7 +35,19 @@ _HEAD_BY_STEPS = Recipe(
 FITTED_HEAD = Recipe(
     STRONG_BACKBONE | FROZEN | {"clean_labels": True, "fit_head": True, "swad": False}, {"steps": 0}
 )
-RECIPES = {"robust": (BY_STEPS, _HEAD_BY_STEPS, FITTED_HEAD)}
+LANGUAGE_BACKBONE: Hparams = {
+    "backbone": "google/siglip-base-patch16-224+facebook/dinov2-small",
+    "use_names": True,
+}
+_NAMED_BY_STEPS, _NAMED_HEAD = (
+    Recipe({**each.hparams, **LANGUAGE_BACKBONE}, each.flags)
+    for each in (_HEAD_BY_STEPS, FITTED_HEAD)
+)
+# The forms: any for a backbone that trains, then for a head that takes steps, and for a fitted one.
+RECIPES: dict[str, tuple[Recipe, ...]] = {
+    "robust": (BY_STEPS, _HEAD_BY_STEPS, FITTED_HEAD),
+    "language": (_NAMED_BY_STEPS, _NAMED_HEAD),
+}
 
 
 def check_recipe(name: object) -> None:
@@ -51,11 +63,11 @@ def recipe_for(
     ``keeps_backbone`` says that the dataset's usual one is to be trained.
     """
     check_recipe(name)
-    by_steps, head_by_steps, fitted_head = RECIPES[name]
+    *by_steps, head_by_steps, fitted_head = RECIPES[name]
     if flags.get("steps") == 0:
         return fitted_head
-    if keeps_backbone or overrides.keys() & _NAME_A_BACKBONE:
-        return by_steps
+    if by_steps and (keeps_backbone or overrides.keys() & _NAME_A_BACKBONE):
+        return by_steps[0]
     is_scheduled = flags.get("steps") or flags.get("checkpoint_freq") or flags.get("hparams_seed")
     is_erm = flags.get("algorithm") in (None, "ERM")
     if is_scheduled or not is_erm or overrides.keys() - KEYS_WITHOUT_STEPS:

@@ -9,7 +9,7 @@ from dgproto_algo.errors import UserError, nearest, unknown, warn
 from dgproto_algo.hparams.spec import Hparam, Hparams, plain, seed_hash
 from dgproto_algo.spec import registry
 from dgproto_algo.spec.owners import all_hparams, common_hparams, hparams_of
-from dgproto_algo.spec.shared import PAPER_BACKBONE, variant_of
+from dgproto_algo.spec.shared import PAPER_BACKBONE, reads_names, variant_of
 
 _SHORTHANDS = {"resnet18": "resnet18.tv_in1k", "resnet50_augmix": "resnet50.ram_in1k"}
 _DOMAINBED_LOOKALIKES = (
@@ -143,6 +143,8 @@ def apply_overrides(
     if registry.dataset_info(dataset).generated and hparams["image_size"] != size:
         raise UserError(f"image_size applies to image folders; {dataset} is always {size} px")
     hparams["backbone"] = backbone_name(hparams, explicit="backbone" in overrides)
+    if "use_names" not in overrides and reads_names(hparams):
+        hparams["use_names"] = True
     if hparams["noise_rate"] == 0:
         hparams |= {"noise_type": "none", "noise_matrix": None, "noisy_val": False}
     if hparams["weights_part"] and not hparams["weights"]:

@@ -120,7 +120,8 @@ _OPTIMISER = [
 _BACKBONE = [
     Hparam("backbone", PAPER_BACKBONE, TEXT,
            "A timm CNN or ViT, `facebook/dinov2-small` (or `base`, `large`, `giant`), `mnist_cnn` "
-           "(DomainBed's network for 28 px) or the lighter `digits_cnn`.",
+           "(DomainBed's network for 28 px) or the lighter `digits_cnn`; the hub name or the "
+           "folder of a SigLIP or a CLIP; or several side by side, joined by `+`.",
            variants=(Variant(("RotatedDigits",), "digits_cnn"),
                      Variant(SMALL_IMAGES, "mnist_cnn"))),
     Hparam("pretrained", True, FLAG, "Start the backbone from its published weights."),
@@ -175,8 +176,18 @@ NOISE_KEYS = [hparam.name for hparam in _NOISE]
 # Those that bear on a run of no steps.
 KEYS_WITHOUT_STEPS = {
     *(hparam.name for hparam in _BACKBONE + _NOISE),
-    *("resnet18", "resnet50_augmix", "fit_head", "clean_labels"),
+    *("resnet18", "resnet50_augmix", "fit_head", "clean_labels", "use_names", "class_names"),
 }
+
+
+def is_vision_language(backbone: str) -> bool:
+    """Say whether this is a hub name or a folder, and not DINOv2's. timm's names have no slash."""
+    return ("/" in backbone or "\\" in backbone) and not backbone.startswith("facebook/dinov2")
+
+
+def reads_names(hparams: Mapping[str, Any]) -> bool:
+    is_able = is_vision_language(hparams["backbone"].partition("+")[0]) and hparams["pretrained"]
+    return is_able and not hparams["nonlinear_classifier"]
 
 
 def is_scheduled(hparams: Mapping[str, Any]) -> bool:

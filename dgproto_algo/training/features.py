@@ -64,7 +64,8 @@ def cached_outputs(algorithm: Trainable, images: Images, spec: RunSpec) -> Image
     """Return what the backbone takes from now on: the frozen stages' output, if it can be kept."""
     data, backbone, rows = images.data, backbone_of(algorithm), None
     if not spec.no_cache:
-        how = Decoding(data.input_shape[-1], reads_as_seen(spec.dataset), data.pixel_range)
+        side, as_seen = data.input_shape[-1], reads_as_seen(spec.dataset)
+        how = Decoding(side, as_seen, data.pixel_range, resizing=data.resizing)
         facts = spec.hparams, how, (images.mean, images.std)
         cache = FeatureCache(cache_home(spec.cache_dir), algorithm, *facts)
         rows = cache.rows(_digests(data), images.__getitem__)
@@ -109,7 +110,7 @@ class FeatureCache:
         normalisation: tuple[Sequence[float], Sequence[float]],
     ) -> None:
         backbone = backbone_of(algorithm)
-        facts = [_VERSION, DECODING, version("timm"), how.side, how.as_seen]
+        facts = [_VERSION, DECODING, version("timm"), how.side, how.as_seen, how.resizing]
         facts += [[*map(float, each)] for each in (how.pixel_range or (), *normalisation)]
         facts += [backbone.frozen_stages, next(backbone.parameters()).device.type]
         facts += [hparams[name] for name in ("backbone", "freeze_bn", "precision")]

@@ -15,6 +15,7 @@ import torch
 
 from dgproto_algo.algorithms.base import Trainable
 from dgproto_algo.backbones import Backbone
+from dgproto_algo.backbones.build import resizing_for
 from dgproto_algo.caveats import caveat
 from dgproto_algo.data import augment
 from dgproto_algo.data.dataset import DomainData
@@ -155,6 +156,7 @@ class Run:
             "std": images.std,
             "as_seen": reads_as_seen(self.spec.dataset),
             "pixel_range": self.data.pixel_range,
+            "resizing": self.data.resizing,
         }
 
     def model_header(self, images: Images) -> Record:
@@ -203,6 +205,7 @@ def load_data(spec: RunSpec, objects: Any = None, finds_copies: bool = False) ->
         skip_unreadable=spec.skip_unreadable,
         flags=spec,
         pixel_range=spec.hparams["pixel_range"],
+        resizing=resizing_for(spec.hparams),
         objects=objects,
         finds_copies=finds_copies,
     )

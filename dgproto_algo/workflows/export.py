@@ -29,10 +29,14 @@ class Exported(nn.Module):
         self.model = model
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        side = self.model.input_shape[-1]
-        x = images.permute(0, 3, 1, 2).float()
-        x = F.interpolate(x, (side, side), mode="bilinear", antialias=True).round()  # as Pillow
-        return self.model.calibrated(self.model.normalised(x))
+        x, how = images.permute(0, 3, 1, 2).float(), self.model.decoding
+        if how.resizing == "centre":
+            shorter = torch.sym_min(*x.shape[2:])
+            for axis in (2, 3):
+                x = x.index_select(axis, torch.arange(shorter) + (x.shape[axis] - shorter) // 2)
+        mode = "bilinear" if how.resizing == "bilinear" else "bicubic"
+        x = F.interpolate(x, (how.side, how.side), mode=mode, antialias=True)  # as Pillow
+        return self.model.calibrated(self.model.normalised(x.round().clamp(0, 255)))
 
 
 def check_output(output: Path) -> None:

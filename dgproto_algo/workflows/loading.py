@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from dgproto_algo.backbones import published
+from dgproto_algo.data.decode import Decoding
 from dgproto_algo.domainbed import borrowed
 from dgproto_algo.errors import UserError, some
 from dgproto_algo.isolation import isolated
@@ -150,6 +151,10 @@ def _rebuilt(header: Record, weights: Mapping[str, torch.Tensor], selection: str
         classes,
         selection,
         (given.get("mean", backbone.mean), given.get("std", backbone.std)),
-        as_seen=given["as_seen"],
-        pixel_range=given.get("pixel_range"),
+        Decoding(
+            shape[0][-1],
+            given["as_seen"],
+            given.get("pixel_range"),
+            resizing=given.get("resizing", "bilinear"),
+        ),
     )

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from dgproto_algo.algorithms.base import Algorithm
 from dgproto_algo.data.decode import Decoded, Decoding, decode_files, decode_image
-from dgproto_algo.data.depth import PixelRange
 from dgproto_algo.data.feed import normalise
 from dgproto_algo.data.sources.files import image_files
 from dgproto_algo.errors import UserError, warn
@@ -61,14 +60,13 @@ class TrainedModel(nn.Module):
         classes: Sequence[str],
         selection: str,
         normalisation: tuple[Sequence[float], Sequence[float]],
-        as_seen: bool,
-        pixel_range: PixelRange = None,
+        decoding: Decoding,
     ) -> None:
         super().__init__()
         self.algorithm, self.classes, self.selection = algorithm, list(classes), selection
         self.input_shape, self.batch_dependent = algorithm.input_shape, algorithm.batch_dependent
         self.mean, self.std = map(tuple, normalisation)
-        self.decoding = Decoding(self.input_shape[-1], as_seen, pixel_range)
+        self.decoding = decoding
         self.precision: str = algorithm.hparams["precision"]
         self.calibration: Calibration | None = None
         self.cache: Path | None = cache_home()

@@ -19,7 +19,7 @@ from dgproto_algo.spec.flags import FLAGS, checked_flags, checked_values
 from dgproto_algo.spec.idle import refuse_idle
 from dgproto_algo.spec.owners import declared_now
 from dgproto_algo.spec.plugins import load_plugins
-from dgproto_algo.spec.recipes import recipe_for
+from dgproto_algo.spec.recipes import FROZEN, recipe_for
 from dgproto_algo.spec.resolve import parse_overrides, resolve
 from dgproto_algo.spec.run import RunSpec
 from dgproto_algo.store.folder import RunFolder
@@ -132,6 +132,8 @@ def resolve_run(
         chosen = recipe_for(recipe, overrides, given, first_recipe or info.small or info.generated)
         overrides, given = {**chosen.hparams, **overrides}, {**chosen.flags, **given}
     flags = checked_flags(**given)
+    if not flags.steps:
+        overrides = FROZEN | overrides
     if (info := registry.dataset_info(flags.dataset)).generated:
         held_out_indices(flags.test_envs, info.domains)
     if registry.has_algorithm(flags.algorithm):
@@ -139,9 +141,10 @@ def resolve_run(
         values = resolve(flags.algorithm, flags.dataset, overrides, *seeds)
     else:
         values = borrowed.resolve(flags, overrides)
-    if not (flags.steps or values["fit_head"]):
+    if not (flags.steps or values["fit_head"] or values["use_names"]):
         raise UserError(
-            "--steps 0 would leave the head untrained; add --recipe robust, which fits it"
+            "--steps 0 would leave the head untrained; add --recipe robust, which fits it, or "
+            "choose a backbone that reads the class names"
         )
     declared = declared_now(flags.algorithm, flags.dataset)
     if values["noisy_val"] or flags.manifest:  # a benchmark's validation labels may then be wrong

@@ -8,7 +8,7 @@ from sklearn.linear_model import Ridge as Reference
 from sklearn.metrics import roc_auc_score
 from torch.testing import assert_close
 
-from dgproto_algo.probe.calibration import familiarity, fitted_scale, reference_of
+from dgproto_algo.probe.calibration import familiarity, fitted_scales, reference_of
 from dgproto_algo.probe.head import Examples, Ridge, fit_head
 from dgproto_algo.probe.trust import UNTESTED, estimate, predictions_as_new, true_classes
 from dgproto_algo.store.metrics import effective_count, interval
@@ -35,11 +35,11 @@ def test_the_ridge_equals_scikit_learns(count, penalty):
     assert_close(bias.numpy(), reference.intercept_)
 
 
-def test_the_temperature_that_drew_the_labels_is_found():
+def test_the_weights_that_drew_the_labels_are_found():
     torch.manual_seed(0)
-    logits = torch.randn(20_000, 5)
-    labels = torch.distributions.Categorical(logits=2.5 * logits).sample()
-    assert fitted_scale(logits, F.one_hot(labels)) == pytest.approx(2.5, rel=0.03)
+    logits = torch.randn(3, 20_000, 5)
+    labels = torch.distributions.Categorical(logits=2.5 * logits[0] + logits[1]).sample()
+    assert fitted_scales(logits, F.one_hot(labels))[1] == pytest.approx([2.5, 1, 0], abs=0.06)
 
 
 def test_familiarity_equals_a_loop():

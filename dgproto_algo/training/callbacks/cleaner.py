@@ -44,8 +44,13 @@ def round_steps(hparams: Hparams, steps: int, splits: Splits) -> list[int]:
     return sorted({first + index * (steps - first) // rounds for index in range(rounds)})
 
 
-def flag_training_labels(run: Run, features: torch.Tensor) -> Flags:
-    """Flag the source domains' training labels, as the run sees them, by their images' features."""
+def flag_training_labels(
+    run: Run, features: torch.Tensor, names: torch.Tensor | None = None
+) -> Flags:
+    """Flag the source domains' training labels, as the run sees them, by their images' features.
+
+    ``names`` is a zero-shot classifier for those features.
+    """
     check_finite({"the model that checks the labels": features.mean().item()})
     splits, data = run.splits, run.data
     images, parts = training_images(splits), splits.of_sources("in")
@@ -53,7 +58,8 @@ def flag_training_labels(run: Run, features: torch.Tensor) -> Flags:
     domains = torch.cat([torch.full((len(splits.parts[part]),), part[0]) for part in parts])
     labels = torch.from_numpy(splits.labels[images])
     copies = None if data.originals is None else torch.from_numpy(data.originals[images])
-    return detect(features, labels, domains, len(data.classes), groups, copies)
+    outside = None if names is None else features @ names.T
+    return detect(features, labels, domains, len(data.classes), groups, copies, outside)
 
 
 def against_truth(run: Run, flags: Flags) -> Record:
@@ -114,7 +120,11 @@ class Cleaner(Callback):
         parts, extract = self.run.splits.of_sources("in"), feature_extractor(self.model)
         with using_weights(self.model, self.sum.mean(step - 1) if step else {}):
             features = self.trainer.evaluator.apply(extract, self.model, parts)
-        self._apply(flags := flag_training_labels(self.run, features))
+        backbone = backbone_of(self.model)
+        names = None  # features that train would bend the names to the labels
+        if backbone.all_frozen:
+            names = backbone.zero_shot(self.run.data.classes, self.hparams)
+        self._apply(flags := flag_training_labels(self.run, features, names))
         self.sum.restart(step)
         flagged, relabelled = int(flags.flagged.sum()), int((flags.sure & self.relabels).sum())
         self.rounds.append({"step": step, "flagged": flagged, "relabelled": relabelled})

@@ -22,6 +22,7 @@ from dgproto_algo.store.tensors import save_tensors
 from dgproto_algo.training.callbacks.base import Callback
 from dgproto_algo.training.callbacks.cleaner import record_cleaning
 from dgproto_algo.training.evaluation import feature_extractor
+from dgproto_algo.training.preparation import backbone_of
 
 
 @register_callback
@@ -76,6 +77,7 @@ class FitHead(Callback):
             copies=torch.from_numpy(copies[images]),
             units=torch.from_numpy(units_of(copies, data.groups)[images]),
             num_classes=len(data.classes),
+            names=backbone_of(self.model).zero_shot(data.classes, self.hparams),
         )
 
     def _images(self, parts: list[tuple[int, str]]) -> Indices:

@@ -1,0 +1,41 @@
+"""Several backbones side by side, as ``first+second`` names them."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dgproto_algo.backbones.base import Backbone, pool
+from dgproto_algo.backbones.vision_language import unit_rms
+
+
+class _SideBySide(nn.ModuleList):
+    def forward(self, x: Tensor) -> Tensor:
+        found = []
+        for part in self:
+            mean, std = x.new_tensor([part.mean, part.std]).view(2, -1, 1, 1)
+            found.append(unit_rms(pool(part((x - mean) / std))))
+        return torch.cat(found, dim=1)
+
+
+class Joined(Backbone):
+    """Gives each part's pooled features, at one scale. All see the same pixels, from 0 to 1."""
+
+    mean, std = (0.0, 0.0, 0.0), (1.0, 1.0, 1.0)
+    spatial_stages = False
+
+    def __init__(self, parts: Sequence[Backbone]) -> None:
+        super().__init__()
+        self.parts = _SideBySide(parts)
+        self.widths = (sum(part.n_outputs for part in parts),)
+        self.origin = " and ".join(part.origin for part in parts)
+
+    def stages(self) -> dict[str, list[nn.Module]]:
+        return {"stem": [self.parts]}
+
+    def head_of_names(self, descriptions: tuple[str, ...]) -> Tensor:
+        """Only the first part reads them."""
+        first = self.parts[0]
+        assert isinstance(first, Backbone)
+        return F.pad(first.head_of_names(descriptions), (0, self.n_outputs - first.n_outputs))

@@ -1,0 +1,60 @@
+"""Start the classifier from the classes' names."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from dgproto_algo.backbones import Backbone
+from dgproto_algo.errors import UserError
+from dgproto_algo.hparams.spec import FLAG, TEXT, Hparam, Hparams, Rule, optional, unless
+from dgproto_algo.spec.registry import register_callback
+from dgproto_algo.spec.shared import reads_names
+from dgproto_algo.training.callbacks.base import Callback
+from dgproto_algo.training.preparation import backbone_of
+
+
+def _descriptions(value: Mapping[str, str]) -> dict[str, str]:
+    if not isinstance(value, Mapping):
+        raise TypeError
+    return {label: TEXT.clean(text) for label, text in sorted(value.items())}
+
+
+@register_callback
+class Names(Callback):
+    name = "use_names"
+    defaults = (
+        Hparam("use_names", False, FLAG,
+               "Start the classifier from the class names, and weigh them as evidence in cleaning. "
+               "It is on by itself with a SigLIP or a CLIP."),
+        Hparam("class_names", None, optional(Rule("an object of texts", _descriptions)),
+               "A description for each label that does not describe itself.",
+               idle=unless("use_names", True)),
+    )  # fmt: skip
+
+    @classmethod
+    def checked_hparams(cls, hparams: Hparams) -> Hparams:
+        if hparams["use_names"] and not reads_names(hparams):
+            raise UserError("use_names needs a pretrained SigLIP or CLIP, and a linear classifier")
+        return hparams
+
+    @torch.no_grad()
+    def before_step(self, step: int) -> None:
+        if step:
+            return
+        weight = backbone_of(self.model).zero_shot(self.trainer.run.data.classes, self.hparams)
+        assert weight is not None
+        backbones = [each for each in self.model.modules() if isinstance(each, Backbone)]
+        within = {layer for backbone in backbones for layer in backbone.modules()}
+        heads = [
+            layer
+            for layer in self.model.modules()
+            if isinstance(layer, nn.Linear) and layer.weight.shape == weight.shape
+            if layer not in within
+        ]
+        if not heads:
+            raise UserError('this algorithm has no linear classifier; set "use_names": false')
+        for head in heads:
+            head.weight.copy_(weight)
+            if head.bias is not None:
+                head.bias.zero_()

@@ -1,0 +1,115 @@
+"""A tiny random CLIP and SigLIP against what ``transformers`` computes with them."""
+
+import json
+import string
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch.testing import assert_close
+
+import dgproto_algo as dg
+from dgproto_algo.backbones.vision_language import PROMPTS
+from dgproto_algo.workflows.export import Exported
+from tests.support import write_folders
+
+transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.slow
+
+DESCRIPTIONS = ["cat", "big dog", "fox"]
+
+
+@pytest.fixture(scope="module", params=["CLIP", "Siglip"])
+def published(request, tmp_path_factory):
+    kind, folder = request.param, tmp_path_factory.mktemp(request.param)
+    letters = [letter + end for letter in string.ascii_lowercase + "." for end in ("", "</w>")]
+    vocabulary = {
+        token: at for at, token in enumerate([*letters, "<|startoftext|>", "<|endoftext|>"])
+    }
+    tokenizer = transformers.CLIPTokenizer(vocab=vocabulary, merges=[])
+    tower = {
+        "hidden_size": 16,
+        "intermediate_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+    }
+    text = tower | {"vocab_size": 56, "bos_token_id": 54, "eos_token_id": 55, "pad_token_id": 55}
+    config = getattr(transformers, f"{kind}Config")(
+        text_config=text, vision_config=tower | {"image_size": 32, "patch_size": 8}
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModel.from_config(config).eval()
+    sizes = {"size": {"height": 32, "width": 32}}
+    if kind == "CLIP":
+        sizes = {"size": {"shortest_edge": 32}, "crop_size": sizes["size"]}
+    processor = getattr(transformers, f"{kind}ImageProcessorPil")(**sizes)
+    for part in (model, tokenizer, processor):
+        part.save_pretrained(folder)
+    hparams = {"backbone": str(folder), "image_size": 32, "class_names": {"dog": "big dog"}}
+    data = write_folders(tmp_path_factory.mktemp("data"), size=(60, 44))
+    return model, tokenizer, processor, {"dataset": "Folders", "data_dir": data, "hparams": hparams}
+
+
+@torch.no_grad()
+def zero_shot(published, files):
+    model, tokenizer, processor, _ = published
+    pixels = processor(list(map(Image.open, files)), return_tensors="pt")
+    images = F.normalize(model.get_image_features(**pixels).pooler_output)
+    padding = (
+        {"padding": "max_length", "max_length": 64} if model.config.model_type == "siglip" else {}
+    )
+    texts = [
+        sum(
+            F.normalize(
+                model.get_text_features(
+                    tokenizer(prompt.format(text), return_tensors="pt", **padding).input_ids
+                ).pooler_output
+            )
+            for prompt in PROMPTS
+        )
+        for text in DESCRIPTIONS
+    ]
+    return model.logit_scale.exp() * images @ F.normalize(torch.cat(texts)).T
+
+
+def test_no_steps_give_the_zero_shot_model_with_its_own_preprocessing(published, tmp_path):
+    options = published[-1]
+    model = dg.train(steps=0, output_dir=tmp_path, **options).model
+    files = sorted(options["data_dir"].glob("art/*/00.png"))
+    logits = model(torch.stack([model.preprocess(file) for file in files]))
+    assert_close(logits, zero_shot(published, files), atol=0.01, rtol=0)
+    exported, _ = Exported(model)(torch.tensor(np.stack(list(map(Image.open, files)))))
+    assert exported.amax(dim=1).tolist() == pytest.approx(model.predict(files).confidence, abs=0.01)
+
+
+@pytest.mark.parametrize("algorithm", ["ProtoCollab", "CoTeaching"])
+def test_an_algorithm_starts_from_the_names(algorithm, published, tmp_path):
+    options = published[-1] | {"hparams": published[-1]["hparams"] | {"lr": 1e-12}}
+    model = dg.train(algorithm, steps=1, output_dir=tmp_path, **options).model
+    files = sorted(options["data_dir"].glob("art/*/00.png"))
+    logits = model(torch.stack([model.preprocess(file) for file in files]))
+    assert_close(logits, zero_shot(published, files), atol=0.01, rtol=0)
+
+
+def test_the_recipe_does_without_names_that_mean_nothing(published, tmp_path):
+    options = published[-1]
+    hparams = options["hparams"] | {"backbone": options["hparams"]["backbone"] + "+digits_cnn"}
+    dg.train(recipe="language", output_dir=tmp_path, **options | {"hparams": hparams})
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert all(found["agreement"] == 1 for found in summary["generalization"].values())
+    assert "do not bear them out" in str(summary["caveats"])
+
+
+def test_a_description_of_no_class_is_refused(published, tmp_path):
+    hparams = published[-1]["hparams"] | {"class_names": {"dogs": "big dog"}}
+    with pytest.raises(dg.UserError, match="did you mean 'dog'"):
+        dg.train(steps=0, output_dir=tmp_path, **published[-1] | {"hparams": hparams})
+
+
+def test_names_are_refused_with_a_backbone_that_cannot_read(folders, tmp_path):
+    with pytest.raises(dg.UserError, match="SigLIP or CLIP"):
+        dg.train(
+            dataset="Folders", data_dir=folders, output_dir=tmp_path, hparams={"use_names": True}
+        )
