@@ -1,0 +1,65 @@
+"""Run every command of ``docs/own-images.md``, with the real DINOv2."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image, ImageDraw
+
+from dgproto_algo.backbones import dinov2
+from dgproto_algo.cli.main import main
+from tests.support import ROOT
+
+
+def draw(folder, count, background, random):
+    for shape in ("ellipse", "rectangle"):
+        (folder / shape).mkdir(parents=True)
+        for index in range(count):
+            image, corner = Image.new("RGB", (300, 260), background), random.integers(10, 90, 2)
+            box = [*corner, *corner + random.integers(90, 160, 2)]
+            getattr(ImageDraw.Draw(image), shape)(box, fill=tuple(random.integers(120, size=3)))
+            image.save(folder / shape / f"{shape}{index}.png")
+
+
+@pytest.mark.slow
+def test_the_tutorial_goes_from_photos_to_an_exported_model(tmp_path, monkeypatch, capsys):
+    try:
+        dinov2.download("facebook/dinov2-small")
+    except Exception:
+        pytest.skip("cannot download DINOv2")
+    monkeypatch.chdir(tmp_path)
+    random = np.random.default_rng(0)
+    for site, background in (("studio", "white"), ("phone", "wheat")):
+        draw(Path("photos", site), 7, background, random)
+    draw(Path("new-photos"), 2, "azure", random)
+    Path("photos/phone/ellipse/ellipse0.png").rename("photos/phone/rectangle/ellipse0.png")
+
+    page, names, printed = (ROOT / "docs/own-images.md").read_text("utf-8"), {}, {}
+    assert "hparams" not in page
+    for language, block in re.findall(r"```(sh|python)\n(.*?)```", page, re.DOTALL):
+        if language == "python":
+            exec(block, names)
+            continue
+        for line in block.splitlines():
+            _, command, *words = shlex.split(line.partition(" > ")[0])
+            assert main([command, *words]) == 0
+            printed[command] = capsys.readouterr().out
+            if command == "audit":  # the review
+                worst = pd.read_csv("audit/issues.csv").head(1)
+                assert worst.path[0] == "phone/rectangle/ellipse0.png"
+                worst.assign(label=worst.suggested)[["path", "label"]].to_csv(
+                    "fixes.csv", index=False
+                )
+
+    report = json.loads(Path("runs/photos/summary.json").read_text())["generalization"]
+    assert [found["images"] for found in report.values()] == [14, 14]
+    assert "estimated accuracy" in printed["train"] and "100.0% on 4 images" in printed["evaluate"]
+    first = names["table"].iloc[0]
+    assert names["classes"][names["probabilities"].argmax()] == first.label == "ellipse"
+    assert names["probabilities"].max() == pytest.approx(first.confidence, abs=0.005)
+    assert names["unknown"][0] == pytest.approx(first.unknown, abs=0.02)
+    assert sum(file.stat().st_size for file in Path("runs/photos").iterdir()) < 10**6
