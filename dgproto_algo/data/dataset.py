@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -33,6 +34,7 @@ class DomainData:
         sizes: the number of images in each domain.
         fingerprint: a digest of the contents and labels, the same wherever the data lies.
         paths: each image's file, relative to ``--data_dir``; None for generated data.
+        base, root: as in :class:`ImageTable`.
         original_sizes: each file's ``(width, height)``, in which random crops are drawn.
         skipped: the unreadable files that were left out, each with its fault.
         differences: how a benchmark differs from its official form, in words.
@@ -57,6 +59,8 @@ class DomainData:
     pixels: Pixels
     fingerprint: str
     paths: list[str] | None = None
+    base: Path = Path()
+    root: Path = Path()
     original_sizes: NDArray[np.int32] | None = None
     skipped: dict[str, str] = field(default_factory=dict)
     differences: list[str] = field(default_factory=list)

@@ -126,6 +126,8 @@ def load_dataset(
         pixels=pixels,
         fingerprint=_fingerprint(table, kept, survey.digests),
         paths=[table.paths[row] for row in kept] if has_files and not info.small else None,
+        base=table.base,
+        root=table.root,
         original_sizes=None if info.small else np.array(survey.sizes, np.int32).reshape(-1, 2),
         skipped=survey.unreadable,
         differences=differences_from_official(dataset, table.domains, len(table.classes), sizes),
