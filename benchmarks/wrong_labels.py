@@ -1,28 +1,23 @@
-"""Find wrong labels and outliers from DINOv2's features: our detector against cleanlab."""
+"""Find wrong labels from DINOv2's features: our detector against cleanlab."""
 
 import argparse
 import contextlib
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from cleanlab.filter import find_label_issues
-from cleanlab.outlier import OutOfDistribution
 from PIL import Image, ImageEnhance
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import f1_score, roc_auc_score
+from sklearn.metrics import f1_score
 from sklearn.model_selection import cross_val_predict
 from sklearn.preprocessing import normalize
 
 from benchmarks.pools import add_sources
 from dgproto_algo.detection.arrays import find_wrong_labels
-from dgproto_algo.detection.outliers import outlier_scores
-from dgproto_algo.detection.posterior import infer
 from dgproto_algo.spec.recipes import STRONG_BACKBONE
 from dgproto_algo.workflows.audit import features_of
 from noise_protocols import corrupt_labels
@@ -32,8 +27,6 @@ STRENGTHS = (0.1, 1, 10)
 ITERATIONS = 1000  # scikit-learn's default stops some fits short, which would be unfair to cleanlab
 HUMAN = ("aggregate", "random1", "worst")
 HEADINGS = "| | Wrong | Our estimate | Our F1 | cleanlab's best F1 |\n|---|--:|--:|--:|--:|"
-OUTLIER_HEADINGS = "\n| | Our AUROC | Datalab's | Outliers reported | Others reported |\n|---|"
-OUTLIER_HEADINGS += "--:|" * 4
 
 Case = tuple[str, Any, Any, Any]  # a name, features, given labels and true ones
 
@@ -112,19 +105,6 @@ def human(data: Any, features: Any, table: pd.DataFrame) -> Iterator[Case]:
         yield f"CIFAR-10N, `{name}`", features, labels[name], labels["true_label"]
 
 
-def outliers(name: str, features: Any, labels: Any, foreign: Any) -> str:
-    """Mix in 1% of other images, under random labels. The scorer of cleanlab's Datalab competes."""
-    random, count = np.random.default_rng(0), len(labels) // 99
-    x = torch.from_numpy(np.r_[features, random.permutation(foreign)[:count]])
-    y = torch.from_numpy(np.r_[labels, random.choice(labels, count)])
-    added = np.arange(len(y)) >= len(labels)
-    ours = outlier_scores(x, infer(x, y, labels.max() + 1), y, torch.zeros_like(y)).numpy()
-    theirs = -OutOfDistribution().fit_score(features=x.numpy(), verbose=False)
-    areas = " | ".join(f"{roc_auc_score(added, scores):.3f}" for scores in (ours, theirs))
-    reported = " | ".join(f"{fmean(ours[part] > 0.5):.1%}" for part in (added, ~added))
-    return f"| {name} | {areas} | {reported} |"
-
-
 def bursts(data: Any, features: Any, data_dir: str, count: int = 30, frames: int = 5) -> str:
     """Mislabel some images, each as several shifted frames, and then as one of those frames."""
     random, classes = np.random.default_rng(0), len(data.classes)
@@ -184,19 +164,6 @@ def main() -> None:
             print(f"\n{calibration(case)}")
     if args.data_dir:
         print(bursts(data, features, args.data_dir))
-    if args.cifar and args.office:
-        print(OUTLIER_HEADINGS)
-        _, features, _, truth = cases[0]
-        print(outliers("Office-31 images in CIFAR-10", features, truth, office[1]))
-        print(outliers("CIFAR-10 images in Office-31", office[1], office[0].labels, features))
-        print(
-            outliers(
-                "Trucks in the rest of CIFAR-10",
-                features[truth < 9],
-                truth[truth < 9],
-                features[truth == 9],
-            )
-        )
 
 
 if __name__ == "__main__":

@@ -6,37 +6,48 @@ from torch import Tensor
 
 from dgproto_algo.detection.posterior import Posterior
 
+REVISION = 2  # of these scores alone, which no training uses
 IMAGES_PER_RANK = 50
 MIN_RANK = 5
 MIN_PEERS = 50
 OUTLIER_DEVIATIONS = 2.5
+OUTLIER_SHORTFALL = 0.6
 
 
-def outlier_scores(
-    features: Tensor, posterior: Posterior, labels: Tensor, domains: Tensor
-) -> Tensor:
-    """Equation 10: ``[N]`` from 0 to 1, high where an image fits no class and is far from all."""
-    index = posterior.neighbours.index
+def outlier_scores(features: Tensor, posterior: Posterior, domains: Tensor) -> Tensor:
+    """Equation 10: ``[N]`` from 0 to 1, high where an image fits no class and is far from all.
+
+    It must be unusual among its peers, and also lack most of what they have. Deviations alone would
+    report the fringe of every tight class, however plainly it belongs there.
+    """
+    index, logits = posterior.neighbours.index, posterior.logits
     rank = min(max(len(features) // IMAGES_PER_RANK, MIN_RANK), index.shape[1])
     # Not centred: seen from the mean, a few outliers that resemble each other look like a class.
     x = F.normalize(features.float(), dim=1)
     farther = F.embedding_bag(index[:, rank * 3 // 4 : rank], x, mode="mean")
-    cosine = torch.einsum("nd,nd->n", x, farther)
-    peers = [domains, labels, domains * (labels.max() + 1) + labels]
-    mean = (robust_z(-cosine, peers) + robust_z(-posterior.logits.amax(dim=1), peers)) / 2
-    return (2 * (mean.double() - OUTLIER_DEVIATIONS)).sigmoid()
+    closeness = torch.einsum("nd,nd->n", x, farther) - x.mean(dim=0).square().sum()
+    lead = logits.amax(dim=1) - logits.mean(dim=1)
+    # By its given label, a mislabelled image would be measured against another class.
+    classes = posterior.probabilities.argmax(dim=1)
+    peers = [domains, classes, domains * logits.shape[1] + classes]
+    deviations, shortfall = (below_peers(closeness, peers) + below_peers(lead, peers)).double() / 2
+    least = torch.minimum(deviations / OUTLIER_DEVIATIONS, shortfall / OUTLIER_SHORTFALL)
+    return (5 * (least - 1)).sigmoid()
 
 
-def robust_z(values: Tensor, peers: list[Tensor]) -> Tensor:
-    """Standardise ``[N]`` by the median and MAD of the last large enough group of ``peers``.
+def below_peers(values: Tensor, peers: list[Tensor]) -> Tensor:
+    """Return how far ``[N]`` lie below a median: in robust deviations, and as a share, ``[2, N]``.
 
-    Some classes are far more varied than others, and more so in some domains.
+    The median and MAD are those of the last large enough group of ``peers``. Some classes are far
+    more varied than others, and more so in some domains.
     """
-    deviations, mads = values - values.median(), torch.zeros_like(values)
+    medians, mads = values.median().repeat(len(values)), torch.zeros_like(values)
     for groups in peers:
         order, sizes = groups.argsort(stable=True), groups.unique(return_counts=True)[1]
         for members in order.split(sizes.tolist()):
             if len(members) >= MIN_PEERS:
-                deviations[members] = values[members] - values[members].median()
-                mads[members] = deviations[members].abs().median()
-    return 0.6745 * deviations / mads.maximum(deviations.abs().median()).clamp(min=1e-6)
+                medians[members] = values[members].median()
+                mads[members] = (values[members] - medians[members]).abs().median()
+    gaps = medians - values
+    scales = torch.stack([mads.maximum(gaps.abs().median()) / 0.6745, medians])
+    return gaps / scales.clamp(min=1e-6)

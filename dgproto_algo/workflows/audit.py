@@ -19,7 +19,7 @@ from dgproto_algo.data.dataset import DomainData, Indices
 from dgproto_algo.data.feed import Images
 from dgproto_algo.data.inspection import reading_report
 from dgproto_algo.data.sources.layout import guess_dataset
-from dgproto_algo.detection import REVISION
+from dgproto_algo.detection import REVISION, outliers
 from dgproto_algo.errors import UserError, explaining_memory, unknown
 from dgproto_algo.isolation import isolated
 from dgproto_algo.progress import progress_bar
@@ -109,7 +109,7 @@ def features_of(dataset: Any = None, **flags: Any) -> tuple[DomainData, Indices,
         "hparams": {name: spec.hparams[name] for name in KEYS},
         "fingerprint": data.fingerprint,
         "skipped_files": data.skipped,
-        "revisions": {"judge": [REVISION]},
+        "revisions": {"judge": [REVISION], "outliers": [outliers.REVISION]},
         "versions": {"dgproto": __version__, "torch": str(torch.__version__)},
     }
     return data, images, features, facts

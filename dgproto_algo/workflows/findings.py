@@ -47,7 +47,7 @@ class Findings:
         exact, original = map(first_of_group, torch.from_numpy(data.copies[images]).T)
         posterior = infer(features, labels, len(data.classes), groups, copies=original)
         flags = flag(posterior, labels, domains, who="the audit")
-        outlier = outlier_scores(features, posterior, labels, domains)
+        outlier = outlier_scores(features, posterior, domains)
         return cls(data, images, posterior, flags, outlier, exact, original)
 
     @cached_property

@@ -152,8 +152,20 @@ def test_a_rare_class_is_not_suspect_for_being_rare(size):
 def test_images_of_no_class_score_highest_even_where_they_resemble_each_other():
     features, labels, domains = clusters([400] * 3 + [12])
     labels[1200:] = torch.arange(12) % 3
-    scores = outlier_scores(features, infer(features, labels, 3), labels, domains)
-    assert (scores[1200:] > 0.5).all() and (scores[:1200] > 0.5).sum() <= 12
+    scores = outlier_scores(features, infer(features, labels, 3), domains)
+    assert scores[1200:].min() > scores[:1200].max()
+    assert (scores[1200:] > 0.5).sum() >= 11 and (scores[:1200] > 0.5).sum() == 0
+
+
+def test_neither_the_fringe_of_a_tight_class_nor_a_wrong_label_is_an_outlier():
+    features, truth, domains = clusters([300] * 4 + [12], spread=0.2, width=128)
+    blur = torch.randn(features.shape, generator=torch.Generator().manual_seed(1))
+    features[:1200:20] += 0.6 * blur[:1200:20]
+    features[:300] += 0.7 * blur[:300].roll(1, dims=1)  # one class is far more varied
+    features[1200:] = blur[1200:]
+    labels = corrupted(truth % 4, 4, "symm_exc", 0.2)
+    scores = outlier_scores(features, infer(features, labels, 4), domains)
+    assert (scores[:1200] > 0.5).sum() == 0 and (scores[1200:] > 0.5).all()
 
 
 @pytest.mark.parametrize(("classes", "advice"), [(40_000, "identifiers"), (20_000, "19.2 GB")])

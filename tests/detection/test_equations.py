@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 from dgproto_algo.detection import class_scores, neighbours, noise_model, posterior
 from dgproto_algo.detection.flags import guard_classes
-from dgproto_algo.detection.outliers import robust_z
+from dgproto_algo.detection.outliers import below_peers
 from noise_protocols import transition_matrix
 from tests.detection.support import corrupted
 
@@ -199,10 +199,11 @@ def test_the_class_guard_spares_the_labels_likeliest_to_be_right():
     assert torch.equal(guard_classes(flagged, ranks / 100, labels), expected)
 
 
-def test_robust_z_matches_scipy_within_a_large_group_and_pools_a_small_one():
+def test_gaps_to_peers_match_scipy_within_a_large_group_and_pools_a_small_one():
     groups = torch.repeat_interleave(torch.tensor([301, 101, 9]))
-    values = torch.randn(411, dtype=torch.float64) * (1 + 4 * groups) + groups
-    found, own = robust_z(values, [groups]), values[groups == 1].numpy()
-    expected = (own - np.median(own)) / median_abs_deviation(own, scale="normal")
+    values = torch.randn(411, dtype=torch.float64) * (1 + 4 * groups) + 9 + groups
+    (found, shares), own = below_peers(values, [groups]), values[groups == 1].numpy()
+    assert_close(shares[groups == 1].numpy(), 1 - own / np.median(own))
+    expected = (np.median(own) - own) / median_abs_deviation(own, scale="normal")
     assert_close(found[groups == 1].numpy(), expected, atol=1e-3, rtol=0)
-    assert torch.equal(found[groups == 2] > 0, values[groups == 2] > values.median())
+    assert torch.equal(found[groups == 2] > 0, values[groups == 2] < values.median())
