@@ -8,19 +8,21 @@ Nothing else knows the older forms. All have format 1, to which each release has
 """
 
 import contextlib
-import csv
 import dataclasses
 import functools
 import hashlib
 import inspect
+import itertools
 import json
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from dgproto_algo import caveats
 from dgproto_algo.caveats import Caveat
@@ -31,7 +33,10 @@ from dgproto_algo.spec.plugins import is_built_in
 from dgproto_algo.spec.resolve import asks_for_noise, domainbed_backbone, parse_overrides
 from dgproto_algo.spec.run import Revisions, RunSpec
 from dgproto_algo.store.folder import Record
-from dgproto_algo.text import csv_cell
+from dgproto_algo.text import printable
+
+if TYPE_CHECKING:
+    from dgproto_algo.data.dataset import DomainData
 
 _ROLES = {
     "data": "noise_type noise_rate noise_matrix noisy_val",
@@ -148,18 +153,41 @@ def as_begun(spec: RunSpec, algorithm: type, begun: Sequence[RunSpec]) -> RunSpe
     return spec
 
 
-def review_key(folder: Path, paths: Iterable[str], labels: Iterable[str]) -> str | None:
-    """Return the key of the decisions made on an earlier page here, of the same rows.
+def first_review(content: Record) -> tuple[Record, dict[tuple[str, str], str]]:
+    """Return the key of a ``743e865`` review page, and its JPEGs by path and label."""
+    classes = [each["name"] for each in content["classes"]]
+    key = {"key": content["key"], "classes": classes, "fixed": bool(content["earlier"])}
+    images = content["images"].values()
+    return key, {(image["name"], classes[image["label"]]): image["src"] for image in images}
 
-    The key follows the fingerprint, which is another where the ``first_rules`` read otherwise.
+
+def first_review_keys(data: "DomainData") -> Iterator[Record]:
+    """Yield the keys under which that page, wherever it lies, kept decisions about this very data.
+
+    It read folders in the order of their classes' names, and took splits only when asked to.
     """
-    with contextlib.suppress(OSError, KeyError, ValueError, csv.Error):
-        with (folder / "issues.csv").open(encoding="utf-8", newline="") as file:
-            then = {(row["path"], row["label"]) for row in csv.DictReader(file)}
-        key = re.search(r"dgproto-review-1-\w{16}", (folder / "review.html").read_text("utf-8"))
-        if key and then == set(zip(map(csv_cell, paths), map(csv_cell, labels), strict=True)):
-            return key[0]
-    return None
+    given = data.labels if data.unfixed is None else data.unfixed
+    envs = np.repeat(range(len(data.sizes)), data.sizes)
+    by_name = np.lexsort((np.array(data.classes)[given], envs))
+    readings = [(data.classes, np.arange(len(envs))), (sorted(data.classes), by_name)]
+    for (classes, order), splits in itertools.product(readings, (None, data.splits)):
+        numbers = np.argsort(classes)[np.argsort(np.argsort(data.classes))]
+        labels, fixed = numbers[given][order], np.where(data.kept, numbers[data.labels], -1)[order]
+        digest = hashlib.sha256(ascii((data.domains, classes)).encode())
+        for image, label in zip(order.tolist(), labels.tolist(), strict=True):
+            digest.update(f"{envs[image]},{label}".encode() + bytes.fromhex(data.digests[image]))
+        columns = (splits, data.groups, data.true_labels)
+        if any(lists := [None if each is None else each[order].tolist() for each in columns]):
+            digest.update(ascii(lists).encode())
+        prints = [digest.hexdigest()[:16]]
+        if changed := np.flatnonzero(fixed != labels).tolist():
+            fixes = ascii((prints[0], changed)).encode() + fixed.tobytes()
+            prints.insert(0, hashlib.sha256(fixes).hexdigest()[:16])
+        paths = data.paths and [data.paths[image] for image in order]
+        for fingerprint in prints:
+            key = hashlib.sha256(ascii((fingerprint, paths)).encode()).hexdigest()[:16]
+            names, is_fixed = list(map(printable, classes)), fingerprint != prints[-1]
+            yield {"key": f"dgproto-review-1-{key}", "classes": names, "fixed": is_fixed}
 
 
 def _text_digests(spec: RunSpec, algorithm: type) -> list[str]:
