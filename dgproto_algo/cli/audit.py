@@ -19,13 +19,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--hparams", action=OneHparams, help="backbone keys as JSON (default: DINOv2-small, 224 px)"
     )
+    add(
+        "--accept_above",
+        type=float,
+        metavar="SCORE",
+        help="write the suggestions for flagged labels above this score to accepted_fixes.csv",
+    )
     add_flags(parser, *AUDIT_FLAGS)
 
 
 def run(args: argparse.Namespace) -> None:
-    from dgproto_algo.workflows.audit import audit
+    from dgproto_algo.workflows.audit import ACCEPTED, audit
 
-    print(printable(report(audit(**vars(args)).attrs)))
+    summary = audit(**vars(args)).attrs
+    print(printable(report(summary)))
+    if accepted := summary.get("accepted"):
+        file = shlex.quote(str(Path(args.output_dir, ACCEPTED)))
+        print(f"\nSuggestions accepted above {accepted['above']}: {accepted['images']:,}")
+        print(f"Train with --fixes {file}, or import that file into the page to check them")
     page = shlex.quote(str(Path(args.output_dir, "review.html")))
     print(f"\nOpen {page}, export fixes.csv, and pass it to dgproto train with --fixes")
 

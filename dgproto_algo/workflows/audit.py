@@ -21,6 +21,7 @@ from dgproto_algo.data.inspection import reading_report
 from dgproto_algo.data.sources.layout import guess_dataset
 from dgproto_algo.detection import REVISION, outliers
 from dgproto_algo.errors import UserError, explaining_memory, unknown
+from dgproto_algo.hparams.spec import BELOW_ONE
 from dgproto_algo.isolation import isolated
 from dgproto_algo.progress import progress_bar
 from dgproto_algo.spec import registry
@@ -36,12 +37,14 @@ from dgproto_algo.training.features import cached_outputs
 from dgproto_algo.training.precision import with_precision
 from dgproto_algo.training.preparation import load_data
 from dgproto_algo.training.speed import check_switches
-from dgproto_algo.workflows.findings import COLUMNS, Findings
-from dgproto_algo.workflows.review import review_page
+from dgproto_algo.workflows.findings import COLUMNS, Findings, as_written
+from dgproto_algo.workflows.review.page import review_page
 from dgproto_algo.workflows.train import fixes_as_file, named_dataset, resolve_run
 
 KEYS = [hparam.name for hparam in SHARED_GROUPS["Backbone"] if hparam.name not in FROZEN]
 LEAST_IMAGES = 2
+_OWN_FLAGS = ("hparams", "output_dir", "accept_above", "plugin")
+ACCEPTED = "accepted_fixes.csv"
 _FILES = ("issues.csv", "left_out.csv", "review.html", "audit.json")
 
 
@@ -61,13 +64,20 @@ def audit(dataset: Any = None, **flags: Any) -> pd.DataFrame:
         return _audit(dataset, **flags)
 
 
-def _audit(dataset: Any, output_dir: Any = None, **flags: Any) -> pd.DataFrame:
-    folder = RunFolder(output_dir) if output_dir else None
+def _audit(
+    dataset: Any, output_dir: Any = None, accept_above: Any = None, **flags: Any
+) -> pd.DataFrame:
+    folder, files = RunFolder(output_dir) if output_dir else None, list(_FILES)
+    if accept_above is not None:
+        accept_above = BELOW_ONE.check("--accept_above", accept_above)
+        files.append(ACCEPTED)
+        if not folder:
+            raise UserError(f"accept_above needs an output_dir, into which it writes {ACCEPTED}")
     if folder and (folder.settings.exists() or folder.done.exists()):
         raise UserError(f"{folder.path} holds a training run; choose another --output_dir")
     given = checked_values({name: flags.get(name) for name in ("manifest", "fixes")})
     for file in map(Path, [*given.get("manifest", ()), *filter(None, [given.get("fixes")])]):
-        if folder and file.resolve() in [(folder.path / name).resolve() for name in _FILES]:
+        if folder and file.resolve() in [(folder.path / name).resolve() for name in files]:
             raise UserError(f"the audit would overwrite {file}; choose another --output_dir")
     with recording_caveats():
         data, images, features, facts = features_of(dataset, **flags)
@@ -76,7 +86,11 @@ def _audit(dataset: Any, output_dir: Any = None, **flags: Any) -> pd.DataFrame:
             findings = Findings.of(data, images, features)
             summary = findings.summary() | facts | {"caveats": recorded_caveats()}
             if folder:
-                _write(folder, findings, summary)
+                accepted = None if accept_above is None else findings.accepted(accept_above)
+                if accepted is not None:
+                    summary["accepted"] = {"above": accept_above, "images": len(accepted)}
+                page = review_page(findings, summary, folder.path, flags.get("label_column"))
+                _write(folder, findings, summary, page, accepted)
     table = findings.table.reset_index(drop=True)
     if data.index is not None:
         table.index = data.index[images[findings.table.index]]
@@ -117,7 +131,7 @@ def features_of(dataset: Any = None, **flags: Any) -> tuple[DomainData, Indices,
 
 def _resolve(dataset: str | None, hparams: Any = None, **flags: Any) -> RunSpec:
     for name in flags.keys() - {*AUDIT_FLAGS, "plugin"}:
-        raise unknown("argument", name, [*AUDIT_FLAGS, "hparams", "output_dir", "plugin"])
+        raise unknown("argument", name, [*AUDIT_FLAGS, *_OWN_FLAGS])
     overrides = parse_overrides(hparams)
     for key in overrides.keys() - {*KEYS, *FROZEN}:
         raise UserError(f"an audit has no use for {key}; it takes {', '.join(KEYS)}")
@@ -151,18 +165,33 @@ def features_by(model: Algorithm, spec: RunSpec, data: DomainData, images: Indic
             return apply_in_batches(feature_extractor(model), model, inputs, images, bar.update)
 
 
-def _write(folder: RunFolder, findings: Findings, summary: Record) -> None:
+def _write(
+    folder: RunFolder,
+    findings: Findings,
+    summary: Record,
+    page: str,
+    accepted: list[tuple[str, str]] | None,
+) -> None:
     """Replace an earlier audit's files only once all are written, so that two never mix."""
     rows = (
-        (*row[:4], f"{row.score:.6g}", int(row.flagged), f"{row.outlier:.6g}", row.duplicate_of)
+        (
+            *row[:4],
+            as_written(row.score),
+            int(row.flagged),
+            as_written(row.outlier),
+            row.duplicate_of,
+        )
         for row in findings.table.itertuples(index=False)
     )
     with tempfile.TemporaryDirectory(prefix=".", dir=folder.path) as scratch:
         new = RunFolder(scratch)
         new.write_csv(new.path / "issues.csv", COLUMNS, rows)
         new.write_csv(new.left_out, ("path", "reason"), findings.data.left_out.items())
-        new.write_text(new.path / "review.html", review_page(findings, summary, folder.path))
+        new.write_text(new.path / "review.html", page)
         new.write_json(new.path / "audit.json", summary)
+        if accepted is not None:  # no other audit touches it, since runs may read it
+            fixes = findings.data.fixed_rows + accepted
+            folder.write_csv(folder.path / ACCEPTED, ("path", "label"), fixes)
         for name in reversed(_FILES):
             (folder.path / name).unlink(missing_ok=True)
         for name in _FILES:

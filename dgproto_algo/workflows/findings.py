@@ -22,6 +22,11 @@ COLUMNS = ("path", "domain", "label", "suggested", "score", "flagged", "outlier"
 _CONFUSIONS = 20
 
 
+def as_written(score: float) -> str:
+    """Round as ``issues.csv`` does. A threshold then takes the same rows from it and the page."""
+    return f"{score:.6g}"
+
+
 @dataclass(frozen=True)
 class Findings:
     """``images`` numbers those that no fix drops. Every other array has an entry for each of them.
@@ -80,6 +85,18 @@ class Findings:
             name: column.groupby(self.original.numpy()).transform("nunique").to_numpy() > 1
             for name, column in columns.items()
         }
+
+    def accepted(self, above: float) -> list[tuple[str, str]]:
+        """Return the suggested fixes of the flagged labels with a score above this.
+
+        An earlier fix stands, and an outlier is left to a person: no class would be right for it.
+        """
+        table = self.table[self.table.flagged & (self.table.outlier <= 0.5)]
+        return [
+            (row.path, row.suggested)
+            for row, image in zip(table.itertuples(), self.images[table.index], strict=True)
+            if float(as_written(row.score)) > above and image not in self.data.fixes
+        ]
 
     def summary(self) -> Record:
         table, places = self.table, np.arange(len(self.images))

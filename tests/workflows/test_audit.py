@@ -64,6 +64,19 @@ def test_python_gets_the_same_from_a_frame_without_the_cache_and_on_a_gpu(data):
     assert other.attrs["against_true_label"]["f1"] == 1
 
 
+def test_accepted_suggestions_join_earlier_fixes_and_overrule_none(data, tmp_path, capsys):
+    (tmp_path / "fixes.csv").write_text(f"path,label\n{MISFILED[0]},dog\nart/cat/02.png,wolf\n")
+    file, options = tmp_path / "accepted_fixes.csv", {"data_dir": data, "output_dir": tmp_path}
+    words = ["audit", *flags(hparams=SMALL, **options), "--fixes"]
+    assert main([*words, str(tmp_path / "fixes.csv"), "--accept_above", "0.5"]) == 0
+    assert "accepted above 0.5: 2\n" in capsys.readouterr().out
+    fixes = {MISFILED[0]: "dog", "art/cat/02.png": "wolf"} | {p: p[-7:-4] for p in MISFILED[1:]}
+    assert sorted((row["path"], row["label"]) for row in read_csv(file)) == sorted(fixes.items())
+    assert main([*words, str(file), "--accept_above", "0.5"]) == 2
+    assert "would overwrite" in capsys.readouterr().err
+    assert main([*words, str(file)]) == 0 and len(read_csv(file)) == 4
+
+
 def test_an_audit_inside_the_data_does_not_become_part_of_it(folders):
     sizes = [len(dg.audit(data_dir=folders, output_dir=folders / "a", hparams=SMALL)) for _ in "12"]
     assert sizes == [90, 90]
@@ -96,6 +109,8 @@ def test_copies_are_found_across_splits_domains_and_labels(pacs_sample, tmp_path
         ({"dataset": "RotatedDigits"}, "is generated"),
         ({"dataset": "Folders", "hparams": {"lr": 1}}, "no use for lr"),
         ({"steps": 3}, "unknown argument 'steps'"),
+        ({"accept_above": 90}, "--accept_above must be a number from 0 to below 1"),
+        ({"accept_above": 0.9}, "needs an output_dir"),
     ],
 )
 def test_what_an_audit_cannot_use_is_named(options, message):
@@ -164,7 +179,7 @@ def test_fixes_change_labels_and_drop_images_but_move_none(data, tmp_path, capsy
     ("rows", "message"),
     [
         ("art/cat/01.png,dog\nart/cat/99.png,dog", "in fixes.csv, row 3 (art/cat/99.png)"),
-        ("art/cat/01.png,wolf", "no class of the data in fixes.csv, row 2 (wolf)"),
+        ("art/cat/01.png,dogs", "nearly a class in fixes.csv, row 2 (dogs); write dog"),
         ("art/cat/01.png,dog\nart/cat/01.png,", "two different fixes"),
         (",dog", "the path is empty"),
     ],

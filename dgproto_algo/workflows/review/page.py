@@ -1,0 +1,136 @@
+"""Fill the page. Images go by their number in the data, which includes those that a fix drops."""
+
+import contextlib
+import re
+from collections import defaultdict
+from importlib import resources
+from pathlib import Path
+
+import jinja2
+import numpy as np
+import pandas as pd
+
+from dgproto_algo.data.dataset import DomainData
+from dgproto_algo.data.table import SPLITS, TRAIN
+from dgproto_algo.store.folder import Record
+from dgproto_algo.text import printable
+from dgproto_algo.workflows.findings import Findings, as_written
+from dgproto_algo.workflows.review.identity import identity, image_ids
+from dgproto_algo.workflows.review.pictures import link_to_files, pictures
+
+# The images of each kind that the page shows. Of earlier fixes, it lists the others too.
+MOST = {"label": 10_000, "outlier": 1000, "duplicate": 4000, "doubtful": 200, "fixed": 2000}
+NEIGHBOURS = 4
+_DOUBTFUL = 0.05  # the least score of a label that is shown although it is not flagged
+_MODULES = ("dataset", "decisions", "csv", "items", "cards", "list", "dialogs", "main")
+_LINKS = re.compile(r"^import [^;]*;\n|^export ", re.MULTILINE)
+
+
+def review_page(findings: Findings, summary: Record, folder: Path, label_column: str | None) -> str:
+    """``folder`` is where the page will lie, and may hold the page of an earlier audit."""
+    data = findings.data
+    rows, left_out = _rows(findings)
+    sets = _sets(findings)
+    room = np.cumsum([len(each["images"]) for each in sets]) < MOST["duplicate"]
+    shown_sets = sets[: room.sum() + 1]
+    suspects = [[row["image"], *row["neighbours"]] for row in rows]
+    suspects += [[image] for each in shown_sets for image in each["images"]]
+    suspects += [[image] for image in data.fixes][: MOST["fixed"]]
+    ids = image_ids(data)
+    content = identity(data, ids, folder, label_column) | {
+        "files": link_to_files(data, folder),
+        "classes": list(map(printable, data.classes)),
+        "domains": list(map(printable, data.domains)),
+        "images": {
+            "id": ids,
+            "path": [printable(data.name_of(image)) for image in range(len(ids))],
+            "label": (data.labels if data.unfixed is None else data.unfixed).tolist(),
+            "domain": np.repeat(range(len(data.sizes)), data.sizes).tolist(),
+            "size": [] if data.original_sizes is None else data.original_sizes.tolist(),
+        },
+        "rows": rows,
+        "sets": sets,
+        "shownSets": len(shown_sets),
+        "fixes": [[image, label] for image, (_, label) in data.fixes.items()],
+    }
+    sources = resources.files(__package__)
+    modules = (sources.joinpath(f"{name}.js").read_text("utf-8") for name in _MODULES)
+    pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
+    pages.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    page = pages.get_template("page.html").render(
+        content=content,
+        summary=summary,
+        left_out=left_out + len(sets) - len(shown_sets),
+        pictures=pictures(data, suspects),
+        style=sources.joinpath("page.css").read_text("utf-8"),
+        script=_LINKS.sub("", "\n".join(modules)),  # a page on disk cannot import
+    )
+    return printable(page)
+
+
+def _rows(findings: Findings) -> tuple[list[Record], int]:
+    """Return the images to review one by one, in the page's order, and how many do not fit."""
+    table, images, flags = findings.table, findings.images, findings.flags
+    ranked = {
+        "label": table[table.flagged].index,
+        "outlier": table[table.outlier > 0.5].sort_values("outlier", ascending=False).index,
+        "doubtful": table[~table.flagged & (table.score > _DOUBTFUL)].index[: MOST["doubtful"]],
+    }
+    places = pd.unique(np.concatenate([found[: MOST[kind]] for kind, found in ranked.items()]))
+    members = {kind: set(found) for kind, found in ranked.items()}
+    index, real = findings.posterior.neighbours.outside(findings.posterior.groups, NEIGHBOURS)
+    nearest, is_real = images[index.numpy()], real.numpy()
+    rows = [
+        {
+            "image": int(images[place]),
+            "kinds": [kind for kind in ranked if place in members[kind]],
+            "suggested": int(flags.suggested[place]),
+            "confidence": round(float(flags.confidence[place]), 2),
+            "score": float(as_written(float(flags.score[place]))),
+            "neighbours": nearest[place][is_real[place]].tolist(),
+        }
+        for place in places.tolist()
+    ]
+    return rows, len(set.union(*members.values())) - len(rows)
+
+
+def _sets(findings: Findings) -> list[Record]:
+    """Return each set of copies with its best first. Those that cross the most come first."""
+    data = findings.data
+    assert data.copies is not None
+    exact, original = data.copies.T
+    flagged = set(findings.images[findings.flags.flagged.numpy()].tolist())
+    splits = np.full(len(exact), TRAIN) if data.splits is None else data.splits
+    sizes = np.ones((len(exact), 2)) if data.original_sizes is None else data.original_sizes
+    copies = np.flatnonzero(np.bincount(original)[original] > 1).tolist()
+    weights = {image: _file_size(data, image) for image in copies}
+
+    def merit(image: int) -> tuple[float, ...]:
+        """A sound label counts most. Then a test set stays whole, and then the most is seen."""
+        return image not in flagged, splits[image], sizes[image].prod(dtype=float), weights[image]
+
+    members = defaultdict(list)
+    for image in sorted(copies, key=merit, reverse=True):
+        members[original[image]].append(image)
+    columns = {
+        "domains": np.repeat(range(len(data.sizes)), data.sizes),
+        "labels": data.labels,
+        "splits": splits,
+    }
+    sets = [
+        {
+            "images": images,
+            "exact": len(set(exact[images])) == 1,
+            "across": [name for name, values in columns.items() if len(set(values[images])) > 1],
+            "bytes": [weights[image] for image in images],
+            "splits": [] if data.splits is None else [SPLITS[s] for s in splits[images]],
+        }
+        for _, images in sorted(members.items())
+    ]
+    return sorted(sets, key=lambda each: -len(each["across"]))  # type: ignore[arg-type]
+
+
+def _file_size(data: DomainData, image: int) -> int:
+    with contextlib.suppress(OSError):
+        return (data.base / data.paths[image]).stat().st_size if data.paths else 0
+    return 0
