@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BIOME := .venv/node/node_modules/.bin/biome
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test quick lint docs gpu-check
@@ -17,9 +18,10 @@ test: .venv/.installed-dev
 quick: .venv/.installed-dev
 	$(PYTEST) -m "not slow"
 
-lint: .venv/.installed-dev
+lint: .venv/.installed-dev $(BIOME)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIOME) check --error-on-warnings
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
@@ -38,3 +40,7 @@ docs: .venv/.installed
 .venv/.installed-dev: .venv/.installed
 	$(BIN)/python -m pip install -e ".[dev]"
 	touch $@
+
+# Lints the review page's script and style.
+$(BIOME): | .venv/.installed
+	npm install --prefix .venv/node --no-audit --no-fund @biomejs/biome@2.6.9

@@ -89,7 +89,9 @@ class Killer(dg.Callback):
 
 
 def test_the_examples_work_with_a_wheel(source, tmp_path):
-    _, run = install("wheel", source, tmp_path)
+    site, run = install("wheel", source, tmp_path)
+    for file in source.glob("dgproto_algo/workflows/review/*.*"):
+        assert (site / file.relative_to(source)).exists()
     for example in EXAMPLES.glob("*.py"):
         assert len(example.read_text().splitlines()) < 60
         shutil.copy(example, tmp_path)
