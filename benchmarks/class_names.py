@@ -82,7 +82,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_sources(parser)
     parser.add_argument("--trials", type=int, default=3)
-    args, backbone, rows = parser.parse_args(), build_backbone(3, HPARAMS), []
+    args, backbone = parser.parse_args(), build_backbone(3, HPARAMS)
+    rows: list[dict[str, Any]] = []
     for name, sample in samples(args, POOL_SIZES).items():
         pool = pool_of(name, *sample, LANGUAGE_BACKBONE["backbone"])
         ways = methods(pool, pool_of(name, *sample, STRONG_BACKBONE["backbone"]), backbone)

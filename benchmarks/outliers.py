@@ -36,7 +36,7 @@ def sample(folder: str, count: int, has_domains: bool) -> Sample:
     rows = [(str(p), p.parent.name, p.parts[0] if has_domains else "all") for p in paths]
     frame = pd.DataFrame(rows, columns=["path", "label", "domain"]).sample(count, random_state=0)
     with contextlib.redirect_stdout(sys.stderr):
-        data, _, features, _ = features_of(frame, data_dir=folder, hparams={"image_size": 168})
+        data, _, features, *_ = features_of(frame, data_dir=folder, hparams={"image_size": 168})
     domains = torch.repeat_interleave(torch.tensor(data.sizes))
     return Sample(features, torch.tensor(data.labels), domains)
 

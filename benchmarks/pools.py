@@ -61,5 +61,5 @@ def _tree(root: Path) -> pd.DataFrame:
 def pool_of(name: str, root: Path, table: pd.DataFrame, backbone: str) -> Pool:
     given = pd.DataFrame({"path": [str(root / p) for p in table.path], "label": table.true_label})
     with contextlib.redirect_stdout(sys.stderr):
-        data, images, features, _ = features_of(given, hparams={"backbone": backbone})
+        data, images, features, *_ = features_of(given, hparams={"backbone": backbone})
     return Pool(name, table.loc[data.index[images]].reset_index(drop=True), features)

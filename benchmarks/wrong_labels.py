@@ -34,7 +34,7 @@ Case = tuple[str, Any, Any, Any]  # a name, features, given labels and true ones
 def load(side: int, backbone: str = STRONG_BACKBONE["backbone"], **source: Any) -> tuple[Any, Any]:
     hparams = {"image_size": side, "backbone": backbone}
     with contextlib.redirect_stdout(sys.stderr):
-        data, _, features, _ = features_of(hparams=hparams, **source)
+        data, _, features, *_ = features_of(hparams=hparams, **source)
     return data, features.numpy()
 
 

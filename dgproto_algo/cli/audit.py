@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--hparams", action=OneHparams, help="backbone keys as JSON (default: DINOv2-small, 224 px)"
     )
+    add("--recipe", metavar="NAME", help="language: also weigh the class names, by SigLIP")
     add(
         "--accept_above",
         type=float,

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dgproto_algo.algorithms.base import Trainable
+from dgproto_algo.algorithms.base import Algorithm, Trainable
+from dgproto_algo.algorithms.baselines.erm import ERM
 from dgproto_algo.data.dataset import DomainData, Indices, Pixels
 from dgproto_algo.data.decode import DECODING, Decoding
 from dgproto_algo.data.feature_cache import Advance, Rows, shared_rows
@@ -19,10 +20,11 @@ from dgproto_algo.data.feed import Feed, FrozenOutputs, Images
 from dgproto_algo.data.load import reads_as_seen
 from dgproto_algo.errors import UserError, warn
 from dgproto_algo.hparams.spec import Hparams
+from dgproto_algo.isolation import isolated
 from dgproto_algo.machine import cache_home
 from dgproto_algo.progress import progress_bar
 from dgproto_algo.spec.run import RunSpec
-from dgproto_algo.training.evaluation import batch_size
+from dgproto_algo.training.evaluation import apply_in_batches, batch_size, feature_extractor
 from dgproto_algo.training.preparation import Run, backbone_of
 
 Inputs = Callable[[Indices], Tensor]  # the network's input for these images
@@ -78,6 +80,26 @@ def cached_outputs(algorithm: Trainable, images: Images, spec: RunSpec) -> Image
     backbone.skips_frozen = True
     data = dataclasses.replace(data, pixels=rows)
     return FrozenOutputs(data, images.mean, images.std, images.device)
+
+
+def initial_model(spec: RunSpec, data: DomainData) -> Algorithm:
+    """Return a model with the backbone that such a run starts from."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return ERM(data.input_shape, len(data.classes), 1, spec.hparams)
+
+
+def features_by(model: Algorithm, spec: RunSpec, data: DomainData, images: Indices) -> Tensor:
+    """Return the backbone's pooled features, through the cache where such a run would use it."""
+    backbone, device = model.featurizer, next(model.parameters()).device
+    inputs = Images(data, backbone.mean, backbone.std, device)
+    is_augmented = spec.hparams["data_augmentation"] and data.from_files
+    with isolated(spec.hparams["precision"]):
+        if backbone.frozen_stages and not (spec.no_cache or is_augmented or model.needs_images):
+            inputs = cached_outputs(model, inputs, spec)
+        cached = backbone.skips_frozen
+        with progress_bar("Computing features", len(images), "image", disable=cached) as bar:
+            return apply_in_batches(feature_extractor(model), model, inputs, images, bar.update)
 
 
 def _digests(data: DomainData) -> Sequence[str]:

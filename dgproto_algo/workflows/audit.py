@@ -3,7 +3,7 @@
 import contextlib
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,29 +11,24 @@ import torch
 from torch import Tensor
 
 from dgproto_algo import __version__
-from dgproto_algo.algorithms.base import Algorithm
-from dgproto_algo.algorithms.baselines.erm import ERM
 from dgproto_algo.backbones import starts_pretrained
 from dgproto_algo.caveats import caveat, recorded_caveats, recording_caveats
 from dgproto_algo.data.dataset import DomainData, Indices
-from dgproto_algo.data.feed import Images
 from dgproto_algo.data.inspection import reading_report
 from dgproto_algo.data.sources.layout import guess_dataset
 from dgproto_algo.detection import REVISION, outliers
 from dgproto_algo.errors import UserError, explaining_memory, unknown
 from dgproto_algo.hparams.spec import BELOW_ONE
 from dgproto_algo.isolation import isolated
-from dgproto_algo.progress import progress_bar
 from dgproto_algo.spec import registry
 from dgproto_algo.spec.flags import AUDIT_FLAGS, checked_values
-from dgproto_algo.spec.recipes import FROZEN, STRONG_BACKBONE
+from dgproto_algo.spec.recipes import FROZEN, RECIPES, check_recipe
 from dgproto_algo.spec.resolve import parse_overrides
 from dgproto_algo.spec.run import RunSpec
 from dgproto_algo.spec.shared import SHARED_GROUPS
 from dgproto_algo.store.folder import Record, RunFolder
 from dgproto_algo.training.devices import choose_device
-from dgproto_algo.training.evaluation import apply_in_batches, feature_extractor
-from dgproto_algo.training.features import cached_outputs
+from dgproto_algo.training.features import features_by, initial_model
 from dgproto_algo.training.precision import with_precision
 from dgproto_algo.training.preparation import load_data
 from dgproto_algo.training.speed import check_switches
@@ -42,10 +37,21 @@ from dgproto_algo.workflows.review.page import review_page
 from dgproto_algo.workflows.train import fixes_as_file, named_dataset, resolve_run
 
 KEYS = [hparam.name for hparam in SHARED_GROUPS["Backbone"] if hparam.name not in FROZEN]
+KEYS += ["use_names", "class_names"]
 LEAST_IMAGES = 2
-_OWN_FLAGS = ("hparams", "output_dir", "accept_above", "plugin")
+_OWN_FLAGS = ("recipe", "hparams", "output_dir", "accept_above", "plugin")
 ACCEPTED = "accepted_fixes.csv"
 _FILES = ("issues.csv", "left_out.csv", "review.html", "audit.json")
+
+
+class Extracted(NamedTuple):
+    """``images`` are those that no fix drops. ``facts`` say how their features were made."""
+
+    data: DomainData
+    images: Indices
+    features: Tensor
+    by_names: Tensor | None
+    facts: Record
 
 
 @explaining_memory()
@@ -80,10 +86,10 @@ def _audit(
         if folder and file.resolve() in [(folder.path / name).resolve() for name in files]:
             raise UserError(f"the audit would overwrite {file}; choose another --output_dir")
     with recording_caveats():
-        data, images, features, facts = features_of(dataset, **flags)
+        data, images, features, by_names, facts = features_of(dataset, **flags)
         with folder.locked() if folder else contextlib.nullcontext():
             print(f"Checking {len(images):,} labels", flush=True)
-            findings = Findings.of(data, images, features)
+            findings = Findings.of(data, images, features, by_names)
             summary = findings.summary() | facts | {"caveats": recorded_caveats()}
             if folder:
                 accepted = None if accept_above is None else findings.accepted(accept_above)
@@ -98,8 +104,7 @@ def _audit(
     return table
 
 
-def features_of(dataset: Any = None, **flags: Any) -> tuple[DomainData, Indices, Tensor, Record]:
-    """Return the data, the images that no fix drops, their features, and how those were made."""
+def features_of(dataset: Any = None, **flags: Any) -> Extracted:
     name, objects = named_dataset(dataset)
     spec = _resolve(name, **flags)
     device = choose_device(spec.device)
@@ -115,6 +120,7 @@ def features_of(dataset: Any = None, **flags: Any) -> tuple[DomainData, Indices,
     model = initial_model(spec, data).to(device)
     origin = model.featurizer.origin
     print(f"Backbone: {origin}, on {device} in {spec.hparams['precision']} precision")
+    names = model.featurizer.zero_shot(data.classes, spec.hparams)
     features = features_by(model, spec, data, images)
     if not features.isfinite().all():
         raise UserError(f"{origin} gives features that are NaN or infinite")
@@ -126,10 +132,12 @@ def features_of(dataset: Any = None, **flags: Any) -> tuple[DomainData, Indices,
         "revisions": {"judge": [REVISION], "outliers": [outliers.REVISION]},
         "versions": {"dgproto": __version__, "torch": str(torch.__version__)},
     }
-    return data, images, features, facts
+    return Extracted(data, images, features, None if names is None else features @ names.T, facts)
 
 
-def _resolve(dataset: str | None, hparams: Any = None, **flags: Any) -> RunSpec:
+def _resolve(
+    dataset: str | None, recipe: str | None = None, hparams: Any = None, **flags: Any
+) -> RunSpec:
     for name in flags.keys() - {*AUDIT_FLAGS, "plugin"}:
         raise unknown("argument", name, [*AUDIT_FLAGS, *_OWN_FLAGS])
     overrides = parse_overrides(hparams)
@@ -139,30 +147,12 @@ def _resolve(dataset: str | None, hparams: Any = None, **flags: Any) -> RunSpec:
         if not flags.get("data_dir"):
             raise UserError("an audit needs --data_dir or --manifest")
         dataset = guess_dataset(flags["data_dir"])
-    spec = resolve_run(dataset=dataset, hparams=STRONG_BACKBONE | overrides | FROZEN, **flags)
+    check_recipe(recipe := recipe or "robust")
+    usual = {key: value for key, value in RECIPES[recipe][-1].hparams.items() if key in KEYS}
+    spec = resolve_run(dataset=dataset, hparams=usual | overrides | FROZEN, **flags)
     if registry.dataset_info(spec.dataset).generated:
         raise UserError(f"{spec.dataset} is generated; an audit is for images of your own")
     return spec
-
-
-def initial_model(spec: RunSpec, data: DomainData) -> Algorithm:
-    """Return a model with the backbone that such a run starts from."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        return ERM(data.input_shape, len(data.classes), 1, spec.hparams)
-
-
-def features_by(model: Algorithm, spec: RunSpec, data: DomainData, images: Indices) -> Tensor:
-    """Return the backbone's pooled features, through the cache where such a run would use it."""
-    backbone, device = model.featurizer, next(model.parameters()).device
-    inputs = Images(data, backbone.mean, backbone.std, device)
-    is_augmented = spec.hparams["data_augmentation"] and data.from_files
-    with isolated(spec.hparams["precision"]):
-        if backbone.frozen_stages and not (spec.no_cache or is_augmented or model.needs_images):
-            inputs = cached_outputs(model, inputs, spec)
-        cached = backbone.skips_frozen
-        with progress_bar("Computing features", len(images), "image", disable=cached) as bar:
-            return apply_in_batches(feature_extractor(model), model, inputs, images, bar.update)
 
 
 def _write(

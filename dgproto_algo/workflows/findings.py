@@ -44,13 +44,15 @@ class Findings:
     original: Tensor
 
     @classmethod
-    def of(cls, data: DomainData, images: Indices, features: Tensor) -> "Findings":
+    def of(
+        cls, data: DomainData, images: Indices, features: Tensor, outside: Tensor | None = None
+    ) -> "Findings":
         labels = torch.from_numpy(data.labels[images])
         domains = torch.repeat_interleave(torch.tensor(data.sizes))[images]
         groups = None if data.groups is None else torch.from_numpy(data.groups[images])
         assert data.copies is not None
         exact, original = map(first_of_group, torch.from_numpy(data.copies[images]).T)
-        posterior = infer(features, labels, len(data.classes), groups, copies=original)
+        posterior = infer(features, labels, len(data.classes), groups, original, outside)
         flags = flag(posterior, labels, domains, who="the audit")
         outlier = outlier_scores(features, posterior, domains)
         return cls(data, images, posterior, flags, outlier, exact, original)

@@ -18,8 +18,8 @@ from dgproto_algo.store.record import RunRecord
 from dgproto_algo.store.tensors import load_tensors
 from dgproto_algo.text import printable
 from dgproto_algo.training.callbacks.cleaner import against_truth, flag_training_labels
+from dgproto_algo.training.features import features_by, initial_model
 from dgproto_algo.training.preparation import Run, file_digest
-from dgproto_algo.workflows.audit import features_by, initial_model
 from dgproto_algo.workflows.loading import load_model
 
 _TITLE = "The most suspect labels: label → suggestion, and the probability that the label is wrong"

@@ -102,6 +102,11 @@ def test_the_recipe_does_without_names_that_mean_nothing(published, tmp_path):
     assert "do not bear them out" in str(summary["caveats"])
 
 
+def test_an_audit_takes_the_recipe(published):
+    summary = dg.audit(recipe="language", **published[-1]).attrs
+    assert summary["hparams"]["use_names"] and "do not bear them out" in str(summary["caveats"])
+
+
 def test_a_description_of_no_class_is_refused(published, tmp_path):
     hparams = published[-1]["hparams"] | {"class_names": {"dogs": "big dog"}}
     with pytest.raises(dg.UserError, match="did you mean 'dog'"):

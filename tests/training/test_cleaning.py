@@ -167,3 +167,16 @@ def test_suspects_refuses_what_is_no_finished_run(tmp_path, capsys):
     assert main(["suspects", str(tmp_path / "nothing")]) == 2
     assert "not a finished run" in capsys.readouterr().err
     assert not (tmp_path / "nothing").exists()
+
+
+@pytest.mark.slow
+def test_another_backbone_checks_the_labels_once_whatever_the_run_trains(tmp_path):
+    data = write_folders(tmp_path / "data", domains=("art", "photo"), per_class=25)
+    hparams = NOISE | {"clean_labels": True, "clean_backbone": "digits_cnn"}
+    first, second = (
+        train(tmp_path / str(seed), hparams, dataset="Folders", data_dir=data, seed=seed)[
+            "cleaning"
+        ]
+        for seed in (0, 1)
+    )
+    assert first == second and len(first["rounds"]) == 1 and first["f1"] > 0.8

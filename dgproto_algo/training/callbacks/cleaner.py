@@ -12,25 +12,37 @@ from dgproto_algo.backbones import starts_pretrained
 from dgproto_algo.data.splits import Splits, training_images, verifiable
 from dgproto_algo.detection import REVISION, Flags, detect
 from dgproto_algo.detection.truth import precision_and_recall
+from dgproto_algo.errors import UserError
 from dgproto_algo.hparams.spec import (
     FLAG,
+    TEXT,
     Hparam,
     Hparams,
     integer,
     one_of,
+    optional,
     unless,
     when_all_frozen,
 )
+from dgproto_algo.spec.recipes import FROZEN
 from dgproto_algo.spec.registry import register_callback
+from dgproto_algo.spec.resolve import resolve
 from dgproto_algo.store.folder import Record
 from dgproto_algo.store.tensors import save_tensors
 from dgproto_algo.training.callbacks.base import Callback
 from dgproto_algo.training.evaluation import feature_extractor
+from dgproto_algo.training.features import features_by, initial_model
 from dgproto_algo.training.preparation import Run, backbone_of
 from dgproto_algo.training.weights import StepSum, trainable, using_weights
 
+Evidence = tuple[torch.Tensor, torch.Tensor | None]  # features, and any zero-shot classifier
+
 _UNLESS_ON = unless("clean_labels", True)
 _ROUND_TEXT = "step {step:>5}  cleaning flagged {flagged} labels, and replaced {relabelled} of them"
+
+
+def _when_outside(hparams: Hparams) -> str:
+    return "clean_backbone checks once" if hparams.get("clean_backbone") else ""
 
 
 def round_steps(hparams: Hparams, steps: int, splits: Splits) -> list[int]:
@@ -91,7 +103,10 @@ class Cleaner(Callback):
                "Find wrong training labels, and stop training on them."),
         Hparam("clean_rounds", 4, integer(1, 10**6),
                "How often labels are checked, evenly over the run; once on a frozen backbone.",
-               idle=lambda hp: _UNLESS_ON(hp) or when_all_frozen(hp)),
+               idle=lambda hp: _UNLESS_ON(hp) or when_all_frozen(hp) or _when_outside(hp)),
+        Hparam("clean_backbone", None, optional(TEXT),
+               "Check the labels once, by this frozen backbone at 224 px, and not by the run's.",
+               idle=_UNLESS_ON),
         Hparam("clean_action", "drop", one_of("drop", "relabel"),
                "`relabel` keeps a flagged image under its suggested label, if that is 90% sure.",
                idle=_UNLESS_ON),
@@ -106,7 +121,7 @@ class Cleaner(Callback):
         self.steps = round_steps(self.hparams, self.trainer.steps, self.run.splits)
         if not self.trainer.steps:  # a fitted head cleans for itself
             self.steps = []
-        elif backbone_of(self.model).all_frozen:
+        elif backbone_of(self.model).all_frozen or self.hparams["clean_backbone"]:
             self.steps = [0]
         self.relabels = self.hparams["clean_action"] == "relabel"
         self.sum = StepSum(trainable(self.model))
@@ -117,18 +132,34 @@ class Cleaner(Callback):
         """Detect first, and only then change any state: a signal may cut the detection short."""
         if step not in self.steps[len(self.rounds) :]:
             return
-        parts, extract = self.run.splits.of_sources("in"), feature_extractor(self.model)
-        with using_weights(self.model, self.sum.mean(step - 1) if step else {}):
-            features = self.trainer.evaluator.apply(extract, self.model, parts)
-        backbone = backbone_of(self.model)
-        names = None  # features that train would bend the names to the labels
-        if backbone.all_frozen:
-            names = backbone.zero_shot(self.run.data.classes, self.hparams)
-        self._apply(flags := flag_training_labels(self.run, features, names))
+        evidence = self._by_other() if self.hparams["clean_backbone"] else self._by_own(step)
+        self._apply(flags := flag_training_labels(self.run, *evidence))
         self.sum.restart(step)
         flagged, relabelled = int(flags.flagged.sum()), int((flags.sure & self.relabels).sum())
         self.rounds.append({"step": step, "flagged": flagged, "relabelled": relabelled})
         self.trainer.print(_ROUND_TEXT.format(**self.rounds[-1]))
+
+    def _by_own(self, step: int) -> Evidence:
+        parts, extract = self.run.splits.of_sources("in"), feature_extractor(self.model)
+        with using_weights(self.model, self.sum.mean(step - 1) if step else {}):
+            features = self.trainer.evaluator.apply(extract, self.model, parts)
+        if not (backbone := backbone_of(self.model)).all_frozen:
+            return features, None  # features that train would bend the names to the labels
+        return features, backbone.zero_shot(self.run.data.classes, self.hparams)
+
+    def _by_other(self) -> Evidence:
+        run, chosen = self.run, {"backbone": self.hparams["clean_backbone"]}
+        if run.data.decoded_anew is None:
+            raise UserError(f"clean_backbone is for image files; {run.spec.dataset} is generated")
+        hparams = resolve(
+            "ERM", "Folders", FROZEN | chosen | {"precision": run.hparams["precision"]}
+        )
+        spec = dataclasses.replace(run.spec, hparams=hparams)
+        pixels = run.data.decoded_anew(side=hparams["image_size"])
+        data = dataclasses.replace(run.data, pixels=pixels, resizing="bilinear")
+        model = initial_model(spec, data).to(self.trainer.feed.images.device)
+        features = features_by(model, spec, data, training_images(run.splits))
+        return features, model.featurizer.zero_shot(data.classes, hparams)
 
     def in_step(self) -> None:
         self.sum.add()

@@ -127,7 +127,7 @@ def _sets(findings: Findings) -> list[Record]:
         }
         for _, images in sorted(members.items())
     ]
-    return sorted(sets, key=lambda each: -len(each["across"]))  # type: ignore[arg-type]
+    return sorted(sets, key=lambda each: -len(each["across"]))
 
 
 def _file_size(data: DomainData, image: int) -> int:
