@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from dgproto_algo.errors import UserError
 from dgproto_algo.hparams.spec import FLAG, NUMBER, TEXT, Hparam, Rule, Scope
@@ -26,6 +26,7 @@ class Declared(TypedDict):
         own: the algorithm's and the callbacks', as opposed to the shared ones.
         roles: of all but the algorithm's own keys and the plain shared ones.
         ignored: other algorithms', which a sweep of DomainBed's hands to all.
+        ranges: those of a grid's ``search``, as in ``{"lr": {"log_uniform": [1e-4, 1e-2]}}``.
     """
 
     defaults: dict[str, Any]
@@ -33,6 +34,7 @@ class Declared(TypedDict):
     own: list[str]
     roles: dict[str, str]
     ignored: list[str]
+    ranges: NotRequired[dict[str, dict[str, list[Any]]]]
 
 
 def declared_by(owner: type, known: Declarations) -> Declarations:

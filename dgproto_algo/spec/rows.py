@@ -121,6 +121,9 @@ def setting_of(spec: RunSpec, domains: Sequence[str], members: Sequence[RunSpec]
             is_changed = key in spec.overrides and (key in defaults or value is not None)
         if is_changed and spec.role(key) in ROW and key not in spec.declared["ignored"]:
             changed[key] = value
+    for key, within in spec.declared.get("ranges", {}).items():  # its draws share a row
+        ((kind, values),) = within.items()
+        changed[key] = f"{kind}{json.dumps(values, ensure_ascii=False)}"
     if spec.weights_digest:
         changed["weights"] = spec.weights_digest
     roles = {key: spec.role(key) for key in changed}
