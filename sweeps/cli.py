@@ -78,6 +78,8 @@ def _blocks(args: argparse.Namespace) -> list[Block]:
             raise UserError(f"--{name}: the grid has {', '.join(present)}, but not {absent[0]}")
         if wanted:
             blocks = [kept for block in blocks if (kept := block.narrowed(name, wanted))]
+    if args.n_hparams is None and any(b.search and b.n_hparams == 1 for b in blocks):
+        raise UserError("search needs n_hparams, the number of candidates: 10, say")
     return [dataclasses.replace(block, **changes) for block in blocks]
 
 

@@ -15,12 +15,14 @@ from dgproto_algo.spec.plugins import locate
 from dgproto_algo.spec.recipes import check_recipe
 from dgproto_algo.spec.resolve import strict_json
 from dgproto_algo.text import read_text
+from sweeps.search import Range
 
 FORMAT = 1
 SHIPPED = Path(__file__).parent
 # Text copied from a web page has no-break spaces, which only matter within a string.
 _QUOTED_OR_NBSP = re.compile(r"""("(?:\\.|[^"\n\\])*"|'[^'\n]*')|\xa0""")
 _LEAST = {"trials": 1, "n_hparams": 1, "n_hparams_from": 0, "ensemble": 1}
+_PROTOCOLS = ("each", "pairs", "single_source", "none")
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Block:
     hparams: Hparams = field(default_factory=dict)
     variants: list[Hparams] = field(default_factory=lambda: [{}])
     vary: dict[str, list[Any]] = field(default_factory=dict)
+    search: dict[str, Range] = field(default_factory=dict)
     n_hparams: int = 1
     n_hparams_from: int = 0
     ensemble: int = 1
@@ -54,18 +57,18 @@ class Block:
             _table("each of variants", variant)
         for name, values in _table("vary", self.vary).items():
             _list(f"vary.{name}", values)
-        if self.test_envs not in ("each", "pairs", "none"):
-            _list('test_envs, unless it is "each", "pairs" or "none",', self.test_envs)
+        if self.test_envs not in _PROTOCOLS:
+            _list(f"test_envs, unless it is one of {', '.join(_PROTOCOLS)},", self.test_envs)
 
     def narrowed(self, key: str, wanted: list[str]) -> "Block | None":
         """Keep only the wanted ``datasets`` or ``algorithms``; None if that leaves none."""
         kept: Any = [value for value in getattr(self, key) if value in wanted]
         return dataclasses.replace(self, **{key: kept}) if kept else None
 
-    def hparam_sets(self) -> list[Hparams]:
-        """A variant is more specific than ``vary``, and that is more specific than ``hparams``."""
+    def variations(self) -> list[Hparams]:
+        """Return what each setting puts over ``hparams`` and ``search``."""
         return [
-            self.hparams | dict(zip(self.vary, values, strict=True)) | variant
+            dict(zip(self.vary, values, strict=True)) | variant
             for variant in self.variants
             for values in itertools.product(*self.vary.values())
         ]
@@ -147,23 +150,29 @@ def _interpret(document: dict[str, Any], folder: Path) -> tuple[list[str], list[
     blocks = []
     for own in _list("runs", document.get("runs", [{}])):
         own = {key: _listed(key, value) for key, value in _table("each of runs", own).items()}
-        hparams = _table("hparams", common.get("hparams", {})) | _table(
-            "hparams", own.get("hparams", {})
-        )
-        blocks.append(_own_keys_first(_block(common | own | {"hparams": hparams}, folder), own))
+        added = {
+            key: _table(key, common.get(key, {})) | _table(key, own.get(key, {}))
+            for key in ("hparams", "search")
+        }
+        blocks.append(_own_keys_first(_block(common | own | added, folder), own))
     return names, blocks
 
 
 def _own_keys_first(block: Block, own: dict[str, Any]) -> Block:
-    """Take the keys that a block sets itself out of the ``vary`` and ``variants`` it inherits."""
-    fixed = {*own.get("hparams", ()), *own.get("vary", ())}
+    """Take the keys that a block sets itself out of the lists and ranges that it inherits."""
+    fixed = {*own.get("hparams", ()), *own.get("vary", ()), *own.get("search", ())}
 
     def without(table: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in table.items() if name not in fixed}
 
+    vary = block.vary if "vary" in own else without(block.vary)
+    search = without(block.search) | {key: block.search[key] for key in own.get("search", ())}
+    if both := sorted(vary.keys() & search.keys()):
+        raise UserError(f"{both[0]} is in both vary and search; choose one")
     return dataclasses.replace(
         block,
-        vary=block.vary if "vary" in own else without(block.vary),
+        vary=vary,
+        search=search,
         variants=block.variants if "variants" in own else list(map(without, block.variants)),
     )
 
@@ -194,6 +203,7 @@ def _block(values: dict[str, Any], folder: Path) -> Block:
         if key not in values:
             raise UserError(f"{key} is missing")
         _texts(key, values)
+    values["search"] = {key: Range.of(key, table) for key, table in values["search"].items()}
     given = {key: values.pop(key) for key in _FLAG_KEYS if key in values}
     flags = {k: FLAGS[k].rule.check(k, value) for k, value in given.items() if value is not None}
     return Block(**values, flags=flags)

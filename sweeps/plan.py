@@ -25,6 +25,7 @@ from dgproto_algo.store.record import has_first_rules, stored_spec
 from dgproto_algo.workflows.ensemble import ensemble_name
 from dgproto_algo.workflows.train import resolve_run
 from sweeps.grid import Block
+from sweeps.search import Range, drawn
 
 
 @dataclass(frozen=True)
@@ -81,8 +82,8 @@ def check_keys(blocks: Sequence[Block]) -> None:
     """Refuse an algorithm's key in a block that lacks the algorithm."""
     for block in blocks:
         load_plugins(block.plugins)
-        for hparams in block.hparam_sets():
-            _check_owners(hparams, block.algorithms)
+        for variation in block.variations():
+            _check_owners(block.hparams | block.search | variation, block.algorithms)
 
 
 def make_plan(blocks: Sequence[Block], flags: Mapping[str, Any], overrides: Hparams) -> Plan:
@@ -95,7 +96,7 @@ def make_plan(blocks: Sequence[Block], flags: Mapping[str, Any], overrides: Hpar
         [*flags.get("plugin", ()), *(plugin for block in blocks for plugin in block.plugins)]
     )
     _check_owners(overrides, [name for block in blocks for name in block.algorithms])
-    varied = {name for block in blocks for table in (*block.variants, block.vary) for name in table}
+    varied = {name for b in blocks for table in (*b.variants, b.vary, b.search) for name in table}
     if flattened := sorted(varied & overrides.keys()):
         warn(f"--hparams fixes {', '.join(flattened)}, which the grid varies; those jobs merge")
     for block in blocks:
@@ -141,32 +142,49 @@ def _expand(block: Block, flags: Mapping[str, Any], overrides: Hparams) -> Itera
         held_outs = _held_outs(block.test_envs, _domains(checked))
         first_recipe = block.recipe is not None and _began_first(checked)
         # Leave-one-out selection compares every checkpoint of single and paired runs.
-        has_pairs = any(len(held_out) == 2 for held_out in held_outs)
+        has_pairs = block.test_envs != "single_source" and any(len(h) == 2 for h in held_outs)
         shared = {**flags, "dataset": dataset, "eval_all": flags.get("eval_all") or has_pairs}
         combinations = itertools.product(
-            block.hparam_sets(),
+            block.variations(),
             block.algorithms,
             held_outs,
             range(block.n_hparams_from, block.n_hparams),
             range(block.trials),
         )
-        for hparams, algorithm, held_out, hparams_seed, trial in combinations:
+        for variation, algorithm, held_out, hparams_seed, trial in combinations:
+            hparams = block.hparams | variation | overrides
+            fixed = {*variation, *overrides, *foreign[algorithm]}
+            ranges = {key: within for key, within in block.search.items() if key not in fixed}
+            hparams |= drawn(ranges, hparams, algorithm, dataset, hparams_seed, trial)
             spec = resolve_run(
                 algorithm,
                 block.recipe,
                 first_recipe=first_recipe,
-                hparams=_without(foreign[algorithm], block, hparams | overrides),
+                hparams=_without(foreign[algorithm], block, hparams),
                 test_envs=held_out,
                 hparams_seed=hparams_seed,
                 trial_seed=trial,
                 **shared,
             )
-            changes = identity.job_changes(spec, searching=block.n_hparams > 1)
+            spec = _with_ranges(spec, ranges)
+            changes = identity.job_changes(spec, searching=block.n_hparams > 1 or bool(ranges))
             # Algorithms share a seed, and so their batches, which tightens paired differences.
             seeds = [
                 seed_hash(dataset, held_out, hparams_seed, trial, m) for m in range(block.ensemble)
             ]
             yield [_job(dataclasses.replace(spec, seed=seed), changes) for seed in seeds]
+
+
+def _with_ranges(spec: RunSpec, ranges: Mapping[str, Range]) -> RunSpec:
+    """Record the ranges, so that tables take a search's draws for candidates of one row."""
+    if not ranges:
+        return spec
+    for key in ranges:
+        if spec.role(key) not in identity.ROW or key == "weights":
+            raise UserError(f"validation cannot choose {key}; move it from search to vary")
+    declared = spec.declared.copy()
+    declared["ranges"] = {key: {r.kind: r.values} for key, r in ranges.items()}
+    return dataclasses.replace(spec, declared=declared)
 
 
 def _without(foreign: set[str], block: Block, hparams: Hparams) -> Hparams:
@@ -199,11 +217,14 @@ def _held_outs(test_envs: Any, domains: Sequence[str]) -> list[list[int]]:
         choices: list[Any] = singles if len(domains) > 1 else [[]]
     elif test_envs == "pairs":
         choices = singles + [list(pair) for pair in itertools.combinations(range(len(domains)), 2)]
+    elif test_envs == "single_source":
+        choices = [[env for (env,) in singles if env != source] for (source,) in singles]
     else:
         choices = [[]] if test_envs == "none" else test_envs
     return [held_out_indices(c if isinstance(c, list) else [c], domains) for c in choices]
 
 
 def _job(spec: RunSpec, changes: Hparams) -> Job:
-    output_dir = Path(spec.output_dir, identity.job_name(spec, changes))
+    search = {"search": spec.declared["ranges"]} if "ranges" in spec.declared else {}
+    output_dir = Path(spec.output_dir, identity.job_name(spec, changes | search))
     return Job(dataclasses.replace(spec, output_dir=str(output_dir)), changes)

@@ -2,10 +2,13 @@ import csv
 import json
 from dataclasses import replace
 
+import pandas
 import pytest
+from scipy import stats
 
 from dgproto_algo.cli.main import main as dgproto
 from dgproto_algo.reporting import paper
+from dgproto_algo.results import collect
 from dgproto_algo.workflows.ensemble import ensemble_name
 from sweeps.cli import main
 from sweeps.grid import load_grid, shipped_grids
@@ -14,6 +17,7 @@ from tests.reporting.fakes import write_run
 from tests.support import ROOT, fresh_domainbed
 
 MINIMAL = 'datasets = ["Debug28"]\nalgorithms = ["ERM", "ProtoCollab"]\ntrials = 1\n'
+DRAWS = MINIMAL + "n_hparams = 3\n"
 
 
 def plan_of(grid, overrides=(), **base):
@@ -124,7 +128,7 @@ def test_a_grid_saved_on_windows_reads_the_same(grid, encoding):
     [
         (MINIMAL + "step = 3", "did you mean 'steps'"),
         (MINIMAL + "steps = 3 3", "line 4"),
-        (MINIMAL + "steps = 0", "steps must be"),
+        (MINIMAL + "steps = 0", "head untrained"),
         (MINIMAL + "format = 2", "newer dgproto"),
         (MINIMAL + "vary = { lr = [1e-3, -1] }", "lr must be"),
         (MINIMAL + "vary = { lr = 1e-3 }", "vary.lr must be a list"),
@@ -135,6 +139,17 @@ def test_a_grid_saved_on_windows_reads_the_same(grid, encoding):
         (MINIMAL + 'vary = { weights = ["a/w.pth", "b/w.pth"] }', "need different names"),
         ('include = ["smoke"]\nsteps = 3', "would not apply"),
         ('datasets = "PACS"', "algorithms is missing"),
+        (MINIMAL + "search.lr.uniform = [1, 2]", "search needs n_hparams"),
+        (DRAWS + "search.lr = [1, 2]", "must be one range"),
+        (DRAWS + "search.lr.loguniform = [1, 2]", "did you mean 'log_uniform'"),
+        (DRAWS + "search.lr.log_uniform = [-4, -2]", "above 0"),
+        (DRAWS + "search.lr.uniform = [2, 1]", "[low, high]"),
+        (DRAWS + "search.lr.uniform = [0, 1]", "search.lr must be"),
+        (DRAWS + "search.lrr.uniform = [1, 2]", "did you mean 'lr'"),
+        (DRAWS + "search.sam_rho.uniform = [1, 2]", "belongs to SAM"),
+        (DRAWS + "search.sgd_momentum.uniform = [0.1, 0.2]", "no effect"),
+        (DRAWS + "search.lr.uniform = [1, 2]\nvary.lr = [1]", "both vary and search"),
+        (DRAWS + "hparams.noise_type = 'pair'\nsearch.noise_rate.uniform = [0, 1]", "to vary"),
     ],
 )
 def test_a_bad_grid_is_refused_with_its_cause(grid, text, cause, capsys):
@@ -204,3 +219,62 @@ def test_a_second_hparams_flag_is_refused(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["launch", "smoke", "--dry_run", "--hparams", '{"lr": 1}', "--hparams", "{}"])
     assert "given twice" in capsys.readouterr().err
+
+
+SEARCH = """test_envs = [0]
+n_hparams = 40
+[search]
+lr = { log_uniform = [1e-2, 1] }
+batch_size = { uniform = [2, 9] }
+optimizer = { choice = ["adam", "sgd"] }
+lambda_margin = { uniform = [0, 2] }
+"""
+
+
+def test_a_search_draws_from_the_grids_ranges_alike_for_every_algorithm(grid):
+    jobs = plan_of(grid(MINIMAL + SEARCH)).jobs.values()
+    erm, ours = (
+        pandas.DataFrame(job.spec.hparams for job in jobs if job.spec.algorithm == name)
+        for name in ("ERM", "ProtoCollab")
+    )
+    shared = ["lr", "batch_size", "optimizer"]
+    assert erm[shared].equals(ours[shared]) and "lambda_margin" not in erm
+    assert erm.lr.between(1e-2, 1).all()  # draw 0 too, whose default is outside
+    assert stats.kstest(erm.lr, stats.loguniform(1e-2, 1).cdf).pvalue > 0.05
+    assert stats.kstest(ours.lambda_margin, stats.uniform(0, 2).cdf).pvalue > 0.05
+    assert set(erm.batch_size) <= set(range(2, 10)) and set(erm.optimizer) == {"adam", "sgd"}
+    assert (ours.lambda_margin[0], ours.optimizer[0]) == (0.01, "adam")  # the defaults
+
+
+def test_a_searchs_draws_share_a_row_and_another_range_has_its_own(grid, tmp_path):
+    for high, shift in ((1, 0), (2, 0.5)):
+        text = f"n_hparams = 3\ntest_envs = [0]\nsearch.lambda_margin.uniform = [0, {high}]"
+        for job in plan_of(grid(MINIMAL + text), output_dir=str(tmp_path / "out")).jobs.values():
+            if job.spec.algorithm == "ProtoCollab":
+                seed, known = job.spec.hparams_seed, {"declared": job.spec.declared}
+                write_run(
+                    job.folder.path, job.spec, shift + seed / 10, 0.5 + (seed == 1) / 4, **known
+                )
+    rows = collect(tmp_path, selections=["iid"]).query("domain == '0' and metric == 'ood'")
+    assert dict(zip(rows.label, rows["mean"], strict=True)) == {
+        "ProtoCollab (lambda_margin=uniform[0.0, 1.0])": 10,
+        "ProtoCollab (lambda_margin=uniform[0.0, 2.0])": 60,
+    }
+
+
+def test_a_blocks_own_keys_and_the_flags_go_before_a_search(grid):
+    top = MINIMAL + "n_hparams = 3\nsearch.lr.uniform = [1, 2]\n[[runs]]\n"
+
+    def rates(text, **overrides):
+        return {
+            job.spec.hparams["lr"] for job in plan_of(grid(top + text), overrides).jobs.values()
+        }
+
+    assert rates("hparams.lr = 5") == rates("", lr=5) == rates("vary.lr = [5]") == {5}
+    assert rates("search.margin.choice = [1, 2]") == rates("") and len(rates("")) == 3
+
+
+def test_single_source_trains_on_each_domain_alone(grid):
+    jobs = plan_of(grid(MINIMAL + 'test_envs = "single_source"')).jobs.values()
+    assert [job.spec.test_envs for job in jobs] == [[1, 2], [0, 2], [0, 1]] * 2
+    assert not any(job.spec.eval_all for job in jobs)
