@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -34,7 +35,9 @@ def _parser() -> argparse.ArgumentParser:
     shipped = f"{', '.join(shipped_grids())} (in {SHIPPED})".replace("%", "%%")
     add("grid", help=f"a file of yours, or one of {shipped}")
     add("--output_dir", help="gets one folder for each job")
-    add("--dry_run", action="store_true", help="list the jobs and the disk they need")
+    add("--dry_run", action="store_true", help="list the jobs; time a few steps of each kind")
+    add("--redo", nargs="*", metavar="NAME",
+        help="run jobs again: all that the other flags leave, or those whose names hold these")
 
     add = parser.add_argument_group("changes to the grid (give `status` the same)").add_argument
     add("--trials", "--n_trials", type=int)
@@ -43,6 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--n_hparams", type=int, help="DomainBed's random search: the defaults and N - 1 draws")
     add("--datasets", nargs="+", help="keep only these")
     add("--algorithms", nargs="+", help="keep only these")
+    add("--shard", metavar="I/N", help="keep only part I, from 1, of N: one for each machine")
 
     add = parser.add_argument_group("where jobs run").add_argument
     add("--launcher", choices=LAUNCHERS, help="default: local")
@@ -84,7 +88,7 @@ def _blocks(args: argparse.Namespace) -> list[Block]:
 
 
 def _run(args: argparse.Namespace) -> int:
-    from sweeps.launch import describe, launch, report_status
+    from sweeps.launch import describe, launch, needs, report_status
     from sweeps.plan import make_plan
 
     if args.output_dir is None and not args.dry_run:
@@ -94,6 +98,9 @@ def _run(args: argparse.Namespace) -> int:
             integer(least).check(f"--{name}", getattr(args, name))
     if args.launcher != "slurm" and (args.no_wait or args.slurm_option):
         raise UserError("--no_wait and --slurm_option need --launcher slurm")
+    if args.command == "status" and args.redo is not None:
+        raise UserError("--redo belongs to `launch`")
+    shard = None if args.shard is None else _shard(args.shard)
     # Jobs may start in another working directory, or on another machine.
     flags = given_flags(args, *_RUN_FLAGS) | {"device": args.device}
     flags["output_dir"] = output_dir = absolute(args.output_dir or "sweep_output")
@@ -102,10 +109,24 @@ def _run(args: argparse.Namespace) -> int:
         flags["data_dir"] = absolute(flags["data_dir"])
     load_plugins(flags.get("plugin", ()))
     plan = make_plan(_blocks(args), flags, parse_overrides(args.hparams))
-    if args.dry_run or args.command == "status":
-        print(describe(plan) if args.dry_run else report_status(plan))
-        return 0
+    if shard:
+        plan = plan.shard(*shard)
     names = [member.name for member in dataclasses.fields(Options)]
     given = {name: value for name in names if (value := getattr(args, name)) is not None}
     given["output_dir"] = Path(output_dir)
-    return launch(plan, Options(**given))
+    options = Options(**given)
+    if args.dry_run:
+        print(describe(plan), flush=True)
+        print(needs(plan, options, args.redo))
+    elif args.command == "status":
+        print(report_status(plan, options))
+    else:
+        return launch(plan, options, args.redo)
+    return 0
+
+
+def _shard(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not (found and 1 <= int(found[1]) <= int(found[2])):
+        raise UserError(f"--shard must be I/N with I from 1 to N, such as 1/4; got {text!r}")
+    return int(found[1]), int(found[2])

@@ -6,38 +6,71 @@ import os
 import shlex
 import signal
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 
 from dgproto_algo.caveats import tally
-from dgproto_algo.errors import UserError
+from dgproto_algo.errors import DgprotoError, UserError, warn
+from dgproto_algo.machine import bytes_text
 from dgproto_algo.progress import progress_bar
 from dgproto_algo.spec.rows import pairs_text
 from dgproto_algo.spec.run import RunSpec
 from dgproto_algo.store.folder import RunFolder
 from dgproto_algo.store.record import RunRecord
+from dgproto_algo.text import duration_text
 from dgproto_algo.workflows.ensemble import score_ensemble
 from dgproto_algo.workflows.train import train_spec
-from sweeps import preflight
+from sweeps import preflight, redo
 from sweeps.launchers import Options, launcher_module, local
 from sweeps.launchers.on_slurm import in_queue
 from sweeps.plan import Job, Plan
-from sweeps.status import job_status, status_text
+from sweeps.status import job_status, status_text, timing_file
 from sweeps.task import Task
 
 
 def describe(plan: Plan) -> str:
-    """List the jobs, with their number and the disk they need."""
-    jobs = list(plan.jobs.values())
-    todo = [job for job in jobs if not job.folder.done.exists()]
-    lines = [f"{job.name}  {pairs_text(tuple(job.changes.items()))}".rstrip() for job in jobs]
+    """List the jobs."""
+    jobs = plan.jobs.values()
+    return "\n".join(f"{j.name}  {pairs_text(tuple(j.changes.items()))}".rstrip() for j in jobs)
+
+
+def needs(plan: Plan, options: Options | None = None, patterns: Sequence[str] | None = None) -> str:
+    """Count the jobs left, with their disk and, given ``options``, their time."""
+    afresh = redo.chosen(plan, patterns)
+    jobs = redo.as_they_run(plan, replacing := redo.due(plan) | afresh)
+    todo = [job for job in jobs if job.name in afresh or not job.folder.done.exists()]
+    disk = {
+        "run folders": sum(map(preflight.run_bytes, todo)),
+        "image cache": preflight.image_bytes(todo),
+    }
+    time_text = ""
+    if options and todo:
+        from sweeps.estimate import estimate
+
+        try:
+            found = estimate(todo, options)
+        except DgprotoError as error:
+            warn(f"the jobs cannot be timed here: {error}")
+        else:
+            disk |= {"run folders": found.run_bytes, "features": found.feature_bytes}
+            time_text = f". Time: about {duration_text(found.seconds)}, {found.workers} at a time"
+    sizes = " and ".join(f"{bytes_text(size)} of {what}" for what, size in disk.items() if size)
     ensembles = f" and {len(plan.ensembles)} ensembles of them" if plan.ensembles else ""
-    lines.append(f"{len(jobs)} jobs{ensembles}; {len(todo)} to run, in {preflight.disk_text(todo)}")
-    return "\n".join(lines)
+    again = f" ({len(replacing)} of them again)" if replacing else ""
+    text = f"{len(jobs)} jobs{ensembles}; {len(todo)} to run{again}"
+    return f"{text}, in about {sizes}{time_text}" if todo else text
 
 
-def report_status(plan: Plan) -> str:
-    queued = in_queue([job.folder for job in plan.jobs.values() if not job.folder.done.exists()])
-    lines = [*_notes(plan), status_text([job_status(job, queued) for job in plan.jobs.values()])]
+def report_status(plan: Plan, options: Options) -> str:
+    jobs = redo.as_they_run(plan, replacing := redo.due(plan))
+    queued = in_queue([job.folder for job in jobs if not job.folder.done.exists()])
+    lines = _notes(plan)
+    if replacing:
+        lines.append(
+            f"{len(replacing)} jobs are to be run again, after an edit or --redo. Tables have "
+            "their old runs until `launch` has replaced them"
+        )
+    lines.append(status_text([job_status(job, queued) for job in jobs], options.jobs or 1))
     if plan.ensembles:
         scored = sum(_is_scored(RunFolder(path), jobs) for path, jobs in plan.ensembles.items())
         lines.append(f"{scored} of {len(plan.ensembles)} ensembles scored")
@@ -59,10 +92,16 @@ def _is_scored(folder: RunFolder, members: list[Job]) -> bool:
     return finished and not RunRecord.read(folder).members_retrained()
 
 
-def launch(plan: Plan, options: Options) -> int:
-    """Check every job, run those that are not done, and return 1 if any of them failed."""
+def launch(plan: Plan, options: Options, patterns: Sequence[str] | None = None) -> int:
+    """Check every job, run those that are not done, and return 1 if any of them failed.
+
+    ``patterns`` are the values of ``--redo``, if it is given.
+    """
     launcher = launcher_module(options.launcher)
-    jobs = list(plan.jobs.values())
+    afresh = redo.chosen(plan, patterns)
+    jobs = redo.as_they_run(plan, replacing := redo.due(plan) | afresh)
+    for name in replacing:
+        redo.prepare(plan.jobs[name], name in afresh)
     todo = [job for job in jobs if not job.folder.done.exists()]
     preflight.check_disk(todo, options.output_dir)
     on_cluster = options.launcher == "slurm" or options.ray_address or "RAY_ADDRESS" in os.environ
@@ -70,6 +109,14 @@ def launch(plan: Plan, options: Options) -> int:
         local.check_device(options.device)
     print(f"Checking {len(jobs)} jobs; {len(todo)} are left to run", flush=True)
     preflight.check_jobs(jobs, begun := plan.begun())
+    if replacing:
+        print(
+            f"{len(replacing)} jobs are replaced, after an edit or --redo. As each one finishes, "
+            f"its old run moves to {options.output_dir / redo.REPLACED}",
+            flush=True,
+        )
+    redo.request(plan, afresh, patterns or ())
+    replacing = {name for name in replacing if not redo.swap(plan, name)}
     tasks = [_task(job, begun, options) for job in todo]
     failed = 0
     if tasks:
@@ -81,13 +128,15 @@ def launch(plan: Plan, options: Options) -> int:
         with _sigterm_as_interrupt(), ended as tasks_ending, bar:
             for task in tasks_ending:
                 failed += not task.folder.done.exists()
+                if (name := task.folder.path.name) in replacing and redo.swap(plan, name):
+                    replacing.remove(name)
                 bar.set_postfix(failed=failed, refresh=False)
                 bar.update()
     for path, members in plan.ensembles.items():
-        ready = all(job.folder.done.exists() for job in members)
+        ready = all(job.folder.done.exists() and job.name not in replacing for job in members)
         if ready and not _is_scored(RunFolder(path), members):
             score_ensemble([job.folder for job in members], RunFolder(path))
-    print(report_status(plan))
+    print(report_status(plan, options))
     print(f"For the tables: dgproto collect --input_dir {shlex.quote(str(options.output_dir))}")
     return int(failed > 0)
 
@@ -100,7 +149,12 @@ def _task(job: Job, begun: list[RunSpec], options: Options) -> Task:
 def _train(spec: RunSpec, begun: list[RunSpec]) -> None:
     """What a job's process does."""
     local.check_device(spec.device)  # on a cluster, the launcher could not
+    folder, started = RunFolder(spec.output_dir), time.monotonic()
+    is_fresh = not folder.settings.exists()
     train_spec(spec, begun=begun)
+    if is_fresh:
+        with contextlib.suppress(DgprotoError), folder.locked():  # the run itself is safe
+            folder.write_json(timing_file(folder), {"seconds": time.monotonic() - started})
 
 
 @contextlib.contextmanager

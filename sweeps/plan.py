@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import io
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -43,6 +44,23 @@ class Job:
     def name(self) -> str:
         return self.folder.path.name
 
+    @property
+    def kind(self) -> str:
+        """Jobs of one kind take about equally long. A rate or a weight counts only as on or off."""
+        spec = self.spec
+        keys = {
+            key: bool(value) if isinstance(value, float) else value
+            for key, value in spec.hparams.items()
+            if spec.role(key) != Role.DATA and not (key == "batch_size" and spec.hparams_seed)
+        }
+        schedule = spec.steps, spec.checkpoint_freq, spec.eval_all, spec.holdout_fraction
+        data = spec.dataset, spec.source_flags(), len(spec.test_envs or ())
+        return repr((spec.algorithm, data, schedule, keys))
+
+    def moved(self, parent: Path) -> "Job":
+        spec = dataclasses.replace(self.spec, output_dir=str(parent / self.name))
+        return dataclasses.replace(self, spec=spec)
+
 
 @dataclass
 class Plan:
@@ -68,6 +86,22 @@ class Plan:
                 f"two jobs differ only in {some(keys)}; set swad and swad_loss for both of them"
             )
         return planned
+
+    def shard(self, index: int, count: int) -> "Plan":
+        """Return shard ``index``, from 1, of so many. An ensemble stays whole.
+
+        Each algorithm's jobs on a dataset are dealt out in turn. So shards take about equally long,
+        and no job changes its shard when algorithms, datasets or trials are added or left out.
+        """
+        leaders = {job.name: jobs[0].name for jobs in self.ensembles.values() for job in jobs}
+        dealt: dict[tuple[str, str], dict[str, int]] = defaultdict(dict)
+        jobs = {}
+        for name, job in self.jobs.items():
+            places = dealt[pile := (job.spec.dataset, job.spec.algorithm)]
+            place = places.setdefault(leaders.get(name, name), len(places))
+            if (seed_hash(*pile) + place) % count == index - 1:
+                jobs[name] = job
+        return Plan(jobs, {path: js for path, js in self.ensembles.items() if js[0].name in jobs})
 
     def begun(self) -> list[RunSpec]:
         """Return one of each kind of job that has begun. The others carry on as these did."""

@@ -21,7 +21,7 @@ from sweeps.plan import Job
 _WEIGHTS = {"resnet18": 46e6, "resnet34": 87e6, "mnist_cnn": 2e6, "digits_cnn": 1.6e6}
 _RESNET50 = 100e6
 _OTHER_FILES = 0.5e6
-_NETWORK = ("backbone", "pretrained", "weights", "weights_part", "freeze_until")
+NETWORK = ("backbone", "pretrained", "weights", "weights_part", "freeze_until")
 
 
 def run_bytes(job: Job) -> float:
@@ -33,11 +33,10 @@ def run_bytes(job: Job) -> float:
     return copies * networks * size + _OTHER_FILES
 
 
-def disk_text(jobs: Sequence[Job]) -> str:
-    text = f"about {bytes_text(sum(map(run_bytes, jobs)))} of run folders"
+def image_bytes(jobs: Sequence[Job]) -> float:
+    """Estimate the cache of the benchmarks' decoded images."""
     caches = {(DATASETS[job.spec.dataset].sizes, job.spec.hparams["image_size"]) for job in jobs}
-    cache = sum(sum(sizes) * 3 * side**2 for sizes, side in caches if sizes)
-    return f"{text} and {bytes_text(cache)} of image cache" if cache else text
+    return sum(sum(sizes) * 3 * side**2 for sizes, side in caches if sizes)
 
 
 def check_disk(jobs: Sequence[Job], output_dir: Path) -> None:
@@ -50,8 +49,8 @@ def check_disk(jobs: Sequence[Job], output_dir: Path) -> None:
 
 
 @recording_caveats()  # so that a warning that many jobs share is printed once
-def check_jobs(jobs: Sequence[Job], begun: Sequence[RunSpec]) -> None:
-    """Refuse now whatever a job would refuse later.
+def check_jobs(jobs: Sequence[Job], begun: Sequence[RunSpec]) -> dict[str, Sequence[int]]:
+    """Refuse now whatever a job would refuse later, and return the sizes of each one's domains.
 
     This loads each dataset and builds each network once, which also fills the caches of images
     and weights before any GPU waits for them.
@@ -66,7 +65,7 @@ def check_jobs(jobs: Sequence[Job], begun: Sequence[RunSpec]) -> None:
     cpu = torch.device("cpu")
     loaded: dict[object, DomainData] = {}
     splits: dict[object, Splits] = {}
-    built = set()
+    built, sizes = set(), {}
     outdated: dict[str, list[str]] = defaultdict(list)
     for job in jobs:
         with _naming(job):
@@ -88,12 +87,12 @@ def check_jobs(jobs: Sequence[Job], begun: Sequence[RunSpec]) -> None:
                 raise UserError(f"a sweep needs all {len(info.domains)} domains of {spec.dataset}")
             algorithm = algorithm_of(spec)
             run = Run.prepare(spec, loaded[source], splits.get(cut)).with_code(algorithm, like)
-            splits[cut] = run.splits
+            splits[cut], sizes[job.name] = run.splits, run.data.sizes
             if record := run.finished():
                 outdated[run.other_revisions(record)].append(job.name)
                 continue
             run.check_batch_fits()
-            if (network := (spec.algorithm, source[:2], *map(hparams.get, _NETWORK))) not in built:
+            if (network := (spec.algorithm, source[:2], *map(hparams.get, NETWORK))) not in built:
                 with ignoring_state(spec.parts(algorithm).values()):
                     run.build(algorithm, cpu)
                 built.add(network)
@@ -101,8 +100,9 @@ def check_jobs(jobs: Sequence[Job], begun: Sequence[RunSpec]) -> None:
         if revisions:
             warn(
                 f"{len(names)} finished jobs are of {revisions}, and tables keep them apart from "
-                f"new ones; delete their folders to retrain them: {some(names, 3)}"
+                f"new ones; --redo retrains them: {some(names, 3)}"
             )
+    return dict(sizes)
 
 
 @contextlib.contextmanager
@@ -110,4 +110,5 @@ def _naming(job: Job) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        raise UserError(f"{job.name}: {error}") from error
+        advice = "; or replace it with --redo" if "holds a different run (" in str(error) else ""
+        raise UserError(f"{job.name}: {error}{advice}") from error

@@ -4,10 +4,11 @@ import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from pathlib import Path
+from statistics import fmean, median
 
 from dgproto_algo.errors import UserError
-from dgproto_algo.store.folder import read_lines
+from dgproto_algo.store.folder import RunFolder, read_json, read_lines
 from dgproto_algo.text import duration_text
 from sweeps.plan import Job
 
@@ -16,7 +17,7 @@ STATES = ("done", "running", "queued", "cut off", "failed", "not started")
 
 @dataclass(frozen=True)
 class JobStatus:
-    """A job's state, the steps and seconds at its last checkpoint, and the cause if it failed."""
+    """A job's state, its steps and seconds so far, and the cause if it failed."""
 
     job: Job
     state: str
@@ -25,8 +26,13 @@ class JobStatus:
     cause: str = ""
 
     @property
-    def steps_left(self) -> int:
-        return 0 if self.state == "done" else (self.job.spec.steps or 0) - self.steps
+    def share_left(self) -> float:
+        return 0 if self.state == "done" else 1 - self.steps / max(self.job.spec.steps, 1)
+
+
+def timing_file(folder: RunFolder) -> Path:
+    """It has the ``seconds`` of a job that ran in one sitting, from its start to its end."""
+    return folder.path / "timing.json"
 
 
 def job_status(job: Job, queued: Collection[str] = ()) -> JobStatus:
@@ -36,6 +42,8 @@ def job_status(job: Job, queued: Collection[str] = ()) -> JobStatus:
         last = read_lines(folder.curve)[0][-1]
         progress = last["step"] + 1, last["seconds"]
     if folder.done.exists():
+        with contextlib.suppress(UserError, LookupError):
+            progress = progress[0], read_json(timing_file(folder))["seconds"]
         return JobStatus(job, "done", *progress)
     if folder.is_locked():
         return JobStatus(job, "running", *progress)
@@ -47,27 +55,25 @@ def job_status(job: Job, queued: Collection[str] = ()) -> JobStatus:
 
 
 def seconds_left(statuses: Sequence[JobStatus]) -> float | None:
-    """Estimate the work left for one worker, from the pace of like jobs or else of all."""
+    """Estimate the work left for one worker, from jobs of the same kind or else from all.
 
-    def kind(status: JobStatus) -> tuple[object, ...]:
-        return (
-            status.job.spec.algorithm,
-            status.job.spec.dataset,
-            status.job.spec.hparams["backbone"],
-        )
-
-    paces = defaultdict(list)
+    Only a finished job tells what it takes to start and to score the tests, so those come first.
+    """
+    finished, running = defaultdict(list), defaultdict(list)
     for status in statuses:
-        if status.steps > 1:
-            paces[kind(status)].append(status.seconds / status.steps)
-    if not paces:
+        if status.state == "done" and status.seconds:
+            finished[status.job.kind].append(status.seconds)
+        elif status.steps > 1:
+            running[status.job.kind].append(status.seconds / (1 - status.share_left))
+    # The median, since the first jobs also fill the caches.
+    if not (whole := {kind: median(times) for kind, times in (running | finished).items()}):
         return None
-    general = [fmean(pace) for pace in paces.values()]
-    waiting = [status for status in statuses if status.state != "failed"]
-    return sum(status.steps_left * fmean(paces.get(kind(status), general)) for status in waiting)
+    usual, waiting = fmean(whole.values()), (s for s in statuses if s.state != "failed")
+    return sum(status.share_left * whole.get(status.job.kind, usual) for status in waiting)
 
 
-def status_text(statuses: Sequence[JobStatus]) -> str:
+def status_text(statuses: Sequence[JobStatus], workers: int) -> str:
+    """The time left is for the jobs that run now or, if none does, for so many ``workers``."""
     lines = []
     for status in statuses:
         if status.state == "failed":
@@ -81,10 +87,10 @@ def status_text(statuses: Sequence[JobStatus]) -> str:
         f"{len(statuses)} jobs: {', '.join(f'{counts[state]} {state}' for state in shown)}"
     )
     if counts["done"] + counts["failed"] < len(statuses):
-        left, workers = seconds_left(statuses), max(counts["running"], 1)
+        left, workers = seconds_left(statuses), counts["running"] or workers
         lines.append(
             "Time left: unknown until a job has reached a checkpoint"
             if left is None
-            else f"Time left: about {duration_text(left / workers)} of steps, {workers} at a time"
+            else f"Time left: about {duration_text(left / workers)}, {workers} at a time"
         )
     return "\n".join(lines)

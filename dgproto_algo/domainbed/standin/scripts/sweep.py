@@ -15,7 +15,7 @@ from dgproto_algo.spec.catalog import ALGORITHMS, DATASETS
 from dgproto_algo.spec.flags import absolute
 from dgproto_algo.spec.resolve import parse_overrides
 from sweeps.grid import Block
-from sweeps.launch import describe, launch
+from sweeps.launch import describe, launch, needs
 from sweeps.launchers import Options
 from sweeps.plan import make_plan
 from sweeps.status import job_status
@@ -67,7 +67,7 @@ def _run(args: argparse.Namespace) -> int:
     flags = given_flags(args, "steps", "task", "holdout_fraction", "plugin")
     flags |= {"output_dir": absolute(args.output_dir), "data_dir": absolute(args.data_dir)}
     plan = make_plan([block], flags, parse_overrides(args.hparams))
-    print(describe(plan))
+    print(describe(plan), needs(plan), sep="\n")
     if args.command == "delete_incomplete":
         broken = [j for j in plan.jobs.values() if job_status(j).state in ("cut off", "failed")]
         if _confirmed(args, f"Delete {len(broken)} jobs, which `launch` would resume?"):
