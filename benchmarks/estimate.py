@@ -12,11 +12,11 @@ from pathlib import Path
 COMMON = {"backbone": "resnet18.tv_in1k", "image_size": 64}
 COMMON |= {"noise_type": "symm_exc", "noise_rate": 0.4}
 FROZEN = {"freeze_until": "all", "map_size": 1, "data_augmentation": False, "lr": 2e-3, "eoa": True}
-GRIDS = {
+GRIDS: dict[str, dict[str, object]] = {
     "features": {"algorithms": ["ERM", "GCE", "ProtoCollab"], "hparams": COMMON | FROZEN}
     | {"steps": 501, "checkpoint_freq": 100},
-    "finetune": {"algorithms": ["ERM", "ProtoCollab"], "hparams": COMMON, "test_envs": [1]}
-    | {"steps": 101, "checkpoint_freq": 50},
+    "finetune": {"algorithms": ["ERM", "ProtoCollab"], "hparams": COMMON, "test_envs": ["photo"]}
+    | {"steps": 61, "checkpoint_freq": 30},
 }
 
 

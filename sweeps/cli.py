@@ -35,7 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     shipped = f"{', '.join(shipped_grids())} (in {SHIPPED})".replace("%", "%%")
     add("grid", help=f"a file of yours, or one of {shipped}")
     add("--output_dir", help="gets one folder for each job")
-    add("--dry_run", action="store_true", help="list the jobs; time a few steps of each kind")
+    add("--dry_run", action="store_true", help="list the jobs, with the time and disk they need")
     add("--redo", nargs="*", metavar="NAME",
         help="run jobs again: all that the other flags leave, or those whose names hold these")
 

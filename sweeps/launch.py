@@ -110,11 +110,7 @@ def launch(plan: Plan, options: Options, patterns: Sequence[str] | None = None) 
     print(f"Checking {len(jobs)} jobs; {len(todo)} are left to run", flush=True)
     preflight.check_jobs(jobs, begun := plan.begun())
     if replacing:
-        print(
-            f"{len(replacing)} jobs are replaced, after an edit or --redo. As each one finishes, "
-            f"its old run moves to {options.output_dir / redo.REPLACED}",
-            flush=True,
-        )
+        print(redo.announcement(plan, replacing), flush=True)
     redo.request(plan, afresh, patterns or ())
     replacing = {name for name in replacing if not redo.swap(plan, name)}
     tasks = [_task(job, begun, options) for job in todo]

@@ -46,13 +46,16 @@ class Job:
 
     @property
     def kind(self) -> str:
-        """Jobs of one kind take about equally long. A rate or a weight counts only as on or off."""
-        spec = self.spec
-        keys = {
-            key: bool(value) if isinstance(value, float) else value
-            for key, value in spec.hparams.items()
-            if spec.role(key) != Role.DATA and not (key == "batch_size" and spec.hparams_seed)
-        }
+        """Jobs of one kind take about equally long. A method's weight counts only as on or off."""
+        spec, keys = self.spec, {}
+        is_drawn = spec.hparams_seed and "batch_size" not in spec.overrides
+        ranges = spec.declared.get("ranges", {})
+        for key, value in spec.hparams.items():
+            role = spec.role(key)
+            if isinstance(value, float) or key == "swad_loss":
+                value = bool(value) and role != Role.SHARED
+            if role != Role.DATA and not (key == "batch_size" and (is_drawn or key in ranges)):
+                keys[key] = value
         schedule = spec.steps, spec.checkpoint_freq, spec.eval_all, spec.holdout_fraction
         data = spec.dataset, spec.source_flags(), len(spec.test_envs or ())
         return repr((spec.algorithm, data, schedule, keys))

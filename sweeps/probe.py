@@ -24,7 +24,13 @@ from dgproto_algo.machine import keep_freed_memory
 from dgproto_algo.spec.run import RunSpec
 from dgproto_algo.training.callbacks.base import Callback
 from dgproto_algo.training.devices import choose_device
-from dgproto_algo.training.evaluation import Evaluator, Part, apply_in_batches
+from dgproto_algo.training.evaluation import (
+    Evaluator,
+    Part,
+    apply_in_batches,
+    batch_size,
+    reported_parts,
+)
 from dgproto_algo.training.features import use_cached_features
 from dgproto_algo.training.finish import finish
 from dgproto_algo.training.loop import Trainer
@@ -32,7 +38,7 @@ from dgproto_algo.training.precision import with_precision
 from dgproto_algo.training.preparation import Run, backbone_of, load_data
 from dgproto_algo.workflows.train import algorithm_of
 
-_FEW_STEPS = 5
+_FEW_STEPS, _COLD_STEPS = 6, 2
 _STEP_SECONDS = 1.0  # steps that are faster than a few in this time are timed again, with more
 _PASS_SECONDS = 0.25  # a longer pass over images is cut short
 _FEATURE_SECONDS = 1.5
@@ -77,11 +83,8 @@ def measure(spec: RunSpec, read_clock: Callable[[], float]) -> Cost:
     started, device = read_clock(), choose_device(spec.device)
     if device.type == "cpu":
         keep_freed_memory()
-    spec, clock, algorithm = (
-        with_precision(spec, device),
-        _Clock(read_clock, device),
-        algorithm_of(spec),
-    )
+    spec, algorithm = with_precision(spec, device), algorithm_of(spec)
+    clock = _Clock(read_clock, device)
     run = Run.prepare(spec, load_data(spec)).with_code(algorithm)
     run.folder.path.mkdir(parents=True, exist_ok=True)
     short = _shortened(run, _FEW_STEPS)
@@ -89,21 +92,27 @@ def measure(spec: RunSpec, read_clock: Callable[[], float]) -> Cost:
     features = _use_features(short, model, feed, clock)
     evaluator = _Sampling(feed.images, run.splits, clock=clock)
     watch = _train(short, model, feed, evaluator)
-    finish(watch.trainer)
-    # The first step and validation also warm up, so they count among what happens once.
-    once = clock() - started - sum(watch.steps[1:]) - sum(watch.checkpoints[1:])
+    selections = finish(watch.trainer).selections
+    # The first steps and validation also warm up, so they count among what happens once.
+    seconds = clock() - started - sum(watch.steps[_COLD_STEPS:]) - sum(watch.checkpoints[1:])
     stored = sum(file.stat().st_size for file in run.folder.path.iterdir())
-    if len(watch.steps) > 1 and sum(watch.steps[1:]) < _STEP_SECONDS / 2:
-        short = _shortened(run, round(_STEP_SECONDS / fmean(watch.steps[1:])))
+    if (warm := watch.steps[_COLD_STEPS:]) and sum(warm) < _STEP_SECONDS / 2:
+        short = _shortened(run, round(_STEP_SECONDS / fmean(warm)))
         skips_frozen, images = backbone_of(model).skips_frozen, feed.images
         model, feed = short.build(algorithm, device)
         backbone_of(model).frozen_stages = backbone_of(watch.model).frozen_stages
         backbone_of(model).skips_frozen, feed.images = skips_frozen, images
         watch = _train(short, model, feed, evaluator)
-    seconds = once
+    if spec.steps > _COLD_STEPS:
+        seconds += (spec.steps - _COLD_STEPS) * fmean(watch.steps[_COLD_STEPS:])
     if spec.steps > 1:
-        seconds += (spec.steps - 1) * fmean(watch.steps[1:])
-        seconds += math.ceil((spec.steps - 1) / spec.checkpoint_freq) * fmean(watch.checkpoints[1:])
+        later = math.ceil((spec.steps - 1) / spec.checkpoint_freq)
+        seconds += later * fmean(watch.checkpoints[1:])
+        # The last model is tested apart only if it is not the best, which the miniature cannot
+        # foretell. Take a checkpoint's chance of being the best to rise linearly over the run.
+        was_apart = selections["iid"]["step"] != selections["last"]["step"]
+        tested = sum(len(run.splits.parts[part]) for part in reported_parts(run.splits))
+        seconds += (later / (later + 2) - was_apart) * tested * evaluator.pace[0]
     if spec.no_cache:
         return Cost(seconds + features[0], stored, 0, 0)
     return Cost(seconds, stored, *features)
@@ -171,7 +180,7 @@ class _Sampling(Evaluator):
 
         if not self.pace:
             with self.clock.counting(0):
-                self.pace.append(self._timed(of))
+                self.pace.append(self._timed(of, batch_size(model, self.images.device)))
         if (seconds := self.pace[0] * len(indices)) < _PASS_SECONDS:
             return super().apply(function, model, parts)
         with self.clock.counting(seconds):
@@ -179,14 +188,17 @@ class _Sampling(Evaluator):
             outputs = sample[torch.arange(len(indices)) % len(sample)]
             return outputs * (1 + 0.1 * torch.randn_like(outputs))  # or all would be copies
 
-    def _timed(self, apply: Callable[[int], Tensor]) -> float:
+    def _timed(self, apply: Callable[[int], Tensor], batch: int) -> float:
+        """Double the images until their time tells. A whole batch is worth a longer wait."""
         count, seconds = _SAMPLE, 0.0
         apply(count)
-        while seconds < _PASS_SECONDS and count < 1024:
+        while seconds < (_STEP_SECONDS if count < batch else _PASS_SECONDS) and count < 1024:
             count, started = 2 * count, self.clock()
             apply(count)
             seconds = self.clock() - started
-        return seconds / count
+        started = self.clock()
+        apply(count)  # now with the memory that a batch of this size needs
+        return min(seconds, self.clock() - started) / count
 
 
 class _Timed(Exception):

@@ -8,8 +8,9 @@ import itertools
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
-from dgproto_algo.errors import UserError
+from dgproto_algo.errors import UserError, some
 from dgproto_algo.hparams.spec import seed_hash
 from dgproto_algo.spec import identity
 from dgproto_algo.store.folder import RunFolder
@@ -18,6 +19,7 @@ from dgproto_algo.workflows.train import algorithm_of
 from sweeps.plan import Job, Plan
 
 PENDING, REPLACED = ".redo", ".replaced"
+_CODE = "the code of"
 
 
 def replacement(job: Job) -> Job:
@@ -33,24 +35,39 @@ def _request(job: Job) -> Path:
     return job.folder.path.parent / PENDING / f"{job.name}.requested"
 
 
-def _is_outdated(job: Job, folder: RunFolder) -> bool:
-    """Say whether the user's code, or its defaults, changed since the run in ``folder`` began."""
+def _edits(job: Job, folder: RunFolder) -> dict[str, tuple[Any, Any]]:
+    """Return how the user's code, or its defaults, changed since the run in ``folder`` began."""
     stored = stored_spec(folder)
     # The first release knew a plugin by its text, so a new comment would retrain everything.
     if stored is None or stored.first_rules or not stored.code:
-        return False
+        return {}
     now = job.spec.with_code(algorithm_of(job.spec))
+    keys = stored.hparams.keys() - {"weights", "precision"}  # which a run settles as it starts
     found = identity.differences(stored, now, identity.MODEL)
-    return any(
-        name.startswith("the code") or name in stored.hparams.keys() - {"weights", "precision"}
-        for name in found
+    return {name: both for name, both in found.items() if name in keys or name.startswith(_CODE)}
+
+
+def announcement(plan: Plan, names: Collection[str]) -> str:
+    jobs = [plan.jobs[name] for name in sorted(names)]
+    calls = dict.fromkeys(
+        f'dg.same_code("{old}", "{new}")'
+        for job in jobs
+        for name, (old, new) in _edits(job, job.folder).items()
+        if name.startswith(_CODE) and old and new
     )
+    text = (
+        f"{len(jobs)} jobs are replaced, after an edit or --redo. As each one finishes, its old "
+        f"run moves to {jobs[0].folder.path.parent / REPLACED}"
+    )
+    if calls:
+        text += f"\nIf the edit changes no result, stop and add {some(calls)} to your code"
+    return text
 
 
 def due(plan: Plan) -> set[str]:
     """Return the jobs whose folders hold a run that is to be replaced."""
     jobs = plan.jobs.values()
-    return {job.name for job in jobs if _request(job).exists() or _is_outdated(job, job.folder)}
+    return {job.name for job in jobs if _request(job).exists() or _edits(job, job.folder)}
 
 
 def chosen(plan: Plan, patterns: Sequence[str] | None) -> set[str]:
@@ -83,7 +100,7 @@ def request(plan: Plan, names: Collection[str], patterns: Sequence[str]) -> None
 def prepare(job: Job, afresh: bool) -> None:
     """Clear the way for the replacement. If an edit was undone, that is the run from before it."""
     new, root = replacement(job).folder, job.folder.path.parent
-    if new.path.exists() and not new.is_locked() and (afresh or _is_outdated(job, new)):
+    if new.path.exists() and not new.is_locked() and (afresh or _edits(job, new)):
         _set_aside(new, root)
     if afresh or new.path.exists() or _request(job).exists():
         return
@@ -95,7 +112,7 @@ def prepare(job: Job, afresh: bool) -> None:
 
 def _is_current(job: Job, folder: RunFolder) -> bool:
     stored = stored_spec(folder)
-    return stored is not None and not stored.first_rules and not _is_outdated(job, folder)
+    return stored is not None and not stored.first_rules and not _edits(job, folder)
 
 
 def swap(plan: Plan, name: str) -> bool:

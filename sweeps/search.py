@@ -53,7 +53,7 @@ class Range:
         if self.kind == "uniform":
             return random.uniform(*self.values)
         # Rounded, since machines differ in exp's last digit, and a job is named after its value.
-        return float(f"{math.exp(random.uniform(*map(math.log, self.values))):.10g}")
+        return float(f"{math.exp(random.uniform(*np.log(self.values))):.10g}")
 
 
 def drawn(

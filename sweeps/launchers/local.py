@@ -5,7 +5,7 @@ import queue
 import re
 import shutil
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from dgproto_algo.errors import UserError
@@ -66,7 +66,7 @@ def slots(options: Options) -> list[dict[str, str]]:
     return [{}] * (options.jobs or max(fitting, 1))
 
 
-def run(tasks: Sequence[Task], options: Options) -> Iterator[Task]:
+def run(tasks: Sequence[Task], options: Options) -> Generator[Task, None, None]:
     free: queue.SimpleQueue[dict[str, str]] = queue.SimpleQueue()
     for slot in slots(options):
         free.put(slot)

@@ -19,7 +19,9 @@ from dgproto_algo.domainbed.standin.scripts.sweep import train_words
 from dgproto_algo.results import collect
 from dgproto_algo.store.folder import RunFolder
 from sweeps.cli import main
+from sweeps.grid import load_grid
 from sweeps.launchers import Options, local, on_slurm
+from sweeps.plan import make_plan
 from sweeps.task import Task
 from tests.support import EXAMPLES, forgetting_plugins, plugin, python
 
@@ -73,6 +75,12 @@ def test_a_sweep_runs_to_its_tables_and_only_once(unbroken, capsys, monkeypatch)
     assert capsys.readouterr().out.endswith(
         "2 done, 0 running, 0 failed\n1 of 1 ensembles scored\n"
     )
+
+
+@pytest.mark.slow
+def test_a_dry_run_times_a_job_in_its_own_process_and_leaves_nothing(tmp_path, capsys):
+    assert main(words("launch", tmp_path, "--dry_run", "--jobs", "1", "--steps", "12")) == 0
+    assert "Time: about 0:" in capsys.readouterr().out and len(list(tmp_path.iterdir())) == 1
 
 
 @pytest.mark.slow
@@ -237,13 +245,18 @@ def test_every_job_is_checked_before_the_first_starts(tmp_path, capsys):
 
 
 def test_status_shows_what_runs_and_the_time_left(tmp_path, capsys):
-    main(words("launch", tmp_path, "--dry_run"))
-    folder = RunFolder(tmp_path / "it's $out" / capsys.readouterr().out.split()[0])
+    plan = make_plan(load_grid(words("status", tmp_path)[1]), {}, {})
+    folder, other = (RunFolder(tmp_path / "it's $out" / name) for name in plan.jobs)
     with folder.locked():
         folder.write_lines(folder.curve, [{"step": 39, "seconds": 80}])
         main(words("status", tmp_path))
     output = capsys.readouterr().out
     assert "40 of 80 steps" in output and "1 running" in output and "about 0:04:00" in output
+    with other.locked():  # a finished job also knows the time of its start and its tests
+        other.write_json(other.path / "timing.json", {"seconds": 200})
+        other.done.touch()
+    main(words("status", tmp_path))
+    assert "about 0:01:40, 1 at a time" in capsys.readouterr().out
 
 
 def test_the_pool_spreads_over_the_visible_gpus(monkeypatch, tmp_path):

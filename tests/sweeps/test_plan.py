@@ -2,10 +2,12 @@ import csv
 import json
 from dataclasses import replace
 
+import numpy as np
 import pandas
 import pytest
 from scipy import stats
 
+from dgproto_algo import UserError
 from dgproto_algo.cli.main import main as dgproto
 from dgproto_algo.reporting import paper
 from dgproto_algo.results import collect
@@ -22,6 +24,14 @@ DRAWS = MINIMAL + "n_hparams = 3\n"
 
 def plan_of(grid, overrides=(), **base):
     return make_plan(load_grid(str(grid)), base, dict(overrides))
+
+
+@pytest.fixture(autouse=True)
+def untimed(monkeypatch):
+    def refuse(*_):
+        raise UserError("test_estimate.py does that")
+
+    monkeypatch.setattr("sweeps.estimate.estimate", refuse)
 
 
 @pytest.fixture
@@ -271,10 +281,32 @@ def test_a_blocks_own_keys_and_the_flags_go_before_a_search(grid):
         }
 
     assert rates("hparams.lr = 5") == rates("", lr=5) == rates("vary.lr = [5]") == {5}
-    assert rates("search.margin.choice = [1, 2]") == rates("") and len(rates("")) == 3
+    assert rates("search.margin.choice = [0.1, 0.2]") == rates("") and len(rates("")) == 3
 
 
 def test_single_source_trains_on_each_domain_alone(grid):
     jobs = plan_of(grid(MINIMAL + 'test_envs = "single_source"')).jobs.values()
     assert [job.spec.test_envs for job in jobs] == [[1, 2], [0, 2], [0, 1]] * 2
     assert not any(job.spec.eval_all for job in jobs)
+
+
+@pytest.mark.parametrize("count", [1, 2, 5, 40])
+def test_shards_are_disjoint_even_and_stable_and_keep_ensembles_whole(grid, count):
+    text = MINIMAL.replace("= 1", "= 2") + "[[runs]]\nhparams.eoa = true\n[[runs]]\nensemble = 2"
+    whole = plan_of(grid(text), output_dir="/here")
+    shards = [whole.shard(index + 1, count) for index in range(count)]
+    assert sorted(name for shard in shards for name in shard.jobs) == sorted(whole.jobs)
+    assert sum(len(shard.ensembles) for shard in shards) == len(whole.ensembles) == 12
+    assert np.ptp([len(shard.ensembles) for shard in shards]) <= 2
+    smaller = plan_of(
+        grid(text.replace('"ERM", ', "").replace("ls = 2", "ls = 1")), output_dir="/b"
+    )
+    for index, shard in enumerate(shards, 1):
+        assert {job.name for jobs in shard.ensembles.values() for job in jobs} == set(shard.jobs)
+        assert set(smaller.shard(index, count).jobs) == set(shard.jobs) & set(smaller.jobs)
+
+
+@pytest.mark.parametrize("shard", ["0/2", "3/2", "1", "a/b"])
+def test_a_shard_counts_from_one(shard, capsys):
+    assert main(["launch", "smoke", "--dry_run", "--shard", shard]) == 2
+    assert "I from 1 to N" in capsys.readouterr().err
