@@ -48,7 +48,7 @@ def test_a_grid_may_set_a_key_for_some_of_its_jobs(optimizers, code, tmp_path, c
         'format = 1\ndatasets = ["RotatedDigits"]\nalgorithms = ["ERM"]\n'
         f"hparams = {{ sgd_momentum = 0.5 }}\nvary = {{ optimizer = [{optimizers}] }}\n"
     )
-    assert sweeps(["launch", str(grid), "--output_dir", str(tmp_path), "--dry_run"]) == code
+    assert sweeps(["status", str(grid), "--output_dir", str(tmp_path)]) == code
     assert ("sgd_momentum would have no effect" in capsys.readouterr().err) == bool(code)
 
 

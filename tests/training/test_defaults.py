@@ -50,9 +50,9 @@ def test_jobs_that_would_share_a_name_are_refused(tmp_path, capsys):
         'format = 1\ndatasets = ["RotatedDigits"]\nalgorithms = ["ERM"]\n'
         'vary = { swad_loss = ["ce", "error"] }\n'
     )
-    launch = ["launch", str(grid), "--output_dir", str(tmp_path), "--dry_run"]
-    assert sweeps(launch) == 2 and "differ only in swad_loss" in capsys.readouterr().err
-    assert sweeps([*launch, "--hparams", '{"swad": true}']) == 0
+    status = ["status", str(grid), "--output_dir", str(tmp_path)]
+    assert sweeps(status) == 2 and "differ only in swad_loss" in capsys.readouterr().err
+    assert sweeps([*status, "--hparams", '{"swad": true}']) == 0
 
 
 def test_it_prints_only_the_settings_that_differ(tmp_path, capsys):
