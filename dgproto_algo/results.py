@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import pandas
 
-from dgproto_algo.reporting.report import Report
+from dgproto_algo.reporting.report import Layout, Report
 from dgproto_algo.reporting.tables import Style
 
 
@@ -14,6 +14,9 @@ def collect(
     selections: Sequence[str] | None = None,
     spread: str = "domainbed",
     tune: Sequence[str] = (),
+    methods: Sequence[str] = (),
+    baseline: str | None = None,
 ) -> pandas.DataFrame:
     """Return the results as tidy rows, with the columns of ``--format csv``."""
-    return pandas.DataFrame(Report.of(input_dirs, selections, Style(spread), tune=tune).records())
+    report = Report.of(input_dirs, selections, tune=tune, methods=methods, baseline=baseline)
+    return pandas.DataFrame(report.records(Layout(style=Style(spread))))

@@ -1,48 +1,38 @@
-"""Rewrite the marked tables of the README and the docs, and the README's figure."""
+"""Run the commands that the README and the docs hold in comments, and paste their tables in."""
 
+import contextlib
+import io
 import re
+import shlex
+import sys
 from pathlib import Path
-from statistics import fmean
 
-from experiments import published
+from dgproto_algo.cli.main import main
 
 ROOT = Path(__file__).parent.parent
-PAGES = (ROOT / "README.md", ROOT / "docs" / "comparison.md")
-FIGURE = ROOT / "docs" / "comparison.svg"
-_MARKED = re.compile(r"(<!-- `make docs` writes: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+_MARKED = re.compile(r"(<!-- `make docs` runs:\n(.*?)-->\n).*?(<!-- end -->)", re.DOTALL)
 
 
-def page(path: Path) -> str:
-    return _MARKED.sub(
-        lambda m: f"{m[1]}\n{published.TABLES[m[2]]()}\n{m[3]}", path.read_text("utf-8")
-    )
+def pages() -> list[Path]:
+    files = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    return [file for file in files if _MARKED.search(file.read_text("utf-8"))]
 
 
-def draw() -> None:
-    """Show every trial, so that the spread needs no legend."""
-    import matplotlib
-    from matplotlib.figure import Figure
+def page(path: Path, with_figures: bool = True) -> str:
+    def output(commands: str) -> str:
+        tables = []
+        for line in commands.replace("\\\n", " ").splitlines():
+            _, command, *words = shlex.split(line)
+            if command == "collect" or with_figures:
+                with contextlib.chdir(ROOT), contextlib.redirect_stdout(io.StringIO()) as text:
+                    if main([command, *words]):
+                        sys.exit(f"{path.name}: this failed: {line}")
+                tables += [text.getvalue()] if command == "collect" else []
+        return "\n".join(tables)
 
-    cells = published.comparison("noise_pacs", "ood")
-    names = sorted(cells, key=lambda name: cells[name]["Mean under noise"].mean or 0)
-    figure = Figure(figsize=(9, 3.1), layout="constrained")
-    panels = figure.subplots(1, len(published.NOISE), sharex=True, sharey=True)
-    for panel, column in zip(panels, published.NOISE.values(), strict=True):
-        for place, name in enumerate(names):
-            trials = list(cells[name][column].trials.values())
-            colour = "C3" if name == published.RECIPE else "C0"
-            panel.plot(trials, [place] * len(trials), ".", color=colour, alpha=0.45)
-            panel.plot(fmean(trials), place, "|", color=colour, markersize=11, markeredgewidth=2)
-        panel.set_title(column, fontsize="medium")
-        panel.grid(alpha=0.25)
-        panel.spines[["top", "right"]].set_visible(False)
-    panels[0].set_yticks(range(len(names)), [name.strip("`") for name in names])
-    figure.supxlabel("OOD accuracy on PACS (%): each trial, and their mean", fontsize="medium")
-    with matplotlib.rc_context({"svg.hashsalt": "dgproto", "svg.fonttype": "none"}):
-        figure.savefig(FIGURE, metadata={"Date": None})
+    return _MARKED.sub(lambda m: f"{m[1]}\n{output(m[2])}\n{m[3]}", path.read_text("utf-8"))
 
 
 if __name__ == "__main__":
-    for path in PAGES:
-        path.write_text(page(path), "utf-8")
-    draw()
+    for file in pages():
+        file.write_text(page(file), "utf-8")

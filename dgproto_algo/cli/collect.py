@@ -1,12 +1,20 @@
 """Make tables from the runs below a folder, ours and DomainBed's."""
 
 import argparse
+import dataclasses
 import gzip
+import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from dgproto_algo.cli.options import given_flags
 from dgproto_algo.errors import UserError
 from dgproto_algo.store.folder import is_gzip
+
+if TYPE_CHECKING:
+    from dgproto_algo.reporting.report import Report
 
 _SUFFIXES = {
     "text": ".txt",
@@ -17,52 +25,118 @@ _SUFFIXES = {
     "html": ".html",
     "runs": ".runs.jsonl",
 }
+FACETS = ("dataset", "noise", "selection", "metric", "domain")
+_TABLES = ("text", "markdown", "latex")
+# The formats on which each flag has an effect.
+_APPLIES_TO = {
+    "columns": (*_TABLES, "html"),
+    "caption": _TABLES,
+    "no_notes": _TABLES,
+    "fragment": ("markdown", "latex"),
+    "label": ("latex",),
+} | dict.fromkeys(("baseline", "methods", "rename", "dataset"), (*_TABLES, "html", "csv", "json"))
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_selection_arguments(parser: argparse.ArgumentParser, with_baseline: bool = True) -> None:
+    """Add the flags that decide the results. Tables and plots share them, and so agree."""
     # fmt: off
-    add = parser.add_argument
+    add = parser.add_argument_group("which results").add_argument
     add("--input_dir", nargs="+", action="extend", required=True,
         help="searched at any depth; or .runs.jsonl files")
-    add("--format", choices=_SUFFIXES, help="default: by the suffix of --output, or else text")
-    add("--latex", dest="format", action="store_const", const="latex", help="--format latex")
-    add("--output", help="a file to write, instead of printing")
-    add("--table", type=int, choices=range(1, 7), help="one of the paper's tables, in its layout")
-    add("--paper", action="store_true", help="with --table: show the paper's figures alongside")
     add("--selection", nargs="+",
-        help="of iid, leave_one_out, oracle, swad, eoa, last or a callback (default: all but last)")
-    add("--metric", nargs="+", default=["ood", "id"],
+        help="of iid, leave_one_out, oracle, swad, eoa, last or a callback (default: all but last; "
+             "for one table or figure, that of `predict`)")
+    add("--metric", nargs="+",
         help="of ood, id and val (default: the first two), and balanced, worst, by_class and "
              "given, or such as ood_balanced; choose settings by val or val_balanced alone")
-    add("--tune", nargs="+", default=(), metavar="KEY",
+    add("--tune", nargs="+", action="extend", default=[], metavar="KEY",
         help="choose these keys' values by validation, instead of giving each value a row")
-    add("--spread", default="domainbed", help="domainbed (default), sem or std")
-    add("--digits", type=int, choices=range(7), help="decimals (default: 1; with --table: 2)")
+    add("--methods", nargs="+", action="extend", default=[], metavar="NAME",
+        help="keep only these, in this order")
+    add("--dataset", "--datasets", nargs="+", action="extend", default=[], metavar="NAME",
+        help="keep only these, in this order")
+    add("--rename", nargs=2, action="append", default=[], metavar=("OLD", "NEW"),
+        help="a method, dataset or domain; may be repeated")
+    if with_baseline:
+        add("--baseline", metavar="NAME",
+            help="test each method against this one or, with `best`, against the best other")
     # fmt: on
 
 
-def run(args: argparse.Namespace) -> None:
+def selected(args: argparse.Namespace, across: Sequence[str] | None) -> "Report":
+    """A single table, with these facets ``across``, by default has one selection and metric."""
     from dgproto_algo.reporting.report import Report
+
+    if len(rename := dict(args.rename)) < len(args.rename):
+        raise UserError("--rename gives one name twice")
+    if across and len({*across}) < len(across):
+        raise UserError("--columns names one facet twice")
+    report = Report.of(
+        args.input_dir,
+        args.selection,
+        metrics=args.metric,
+        tune=args.tune,
+        methods=args.methods,
+        datasets=args.dataset,
+        rename=rename,
+        baseline=vars(args).get("baseline"),
+    )
+    if across is None:
+        return report
+    return report.main(
+        selection=not args.selection and "selection" not in across,
+        metric=not args.metric and "metric" not in across,
+    )
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_selection_arguments(parser)
+    # fmt: off
+    add = parser.add_argument_group("how they are shown").add_argument
+    add("--format", choices=_SUFFIXES, help="default: by the suffix of --output, or else text")
+    add("--latex", dest="format", action="store_const", const="latex", help="--format latex")
+    add("--output", help="a file to write, instead of printing")
+    add("--columns", nargs="+", choices=FACETS, default=[],
+        help="make one table, with a line for each method and these across")
+    add("--table", type=int, choices=range(1, 7), help="one of the paper's tables, in its layout")
+    add("--paper", action="store_true",
+        help="with --table or --columns: show the paper's figures alongside")
+    add("--spread", default="domainbed", help="domainbed (default), sem or std")
+    add("--digits", type=int, choices=range(7), help="decimals (default: 1; with --table: 2)")
+    add("--caption", help="plain text, in place of the table's title")
+    add("--label", help="for LaTeX's \\ref (default: tab:results)")
+    add("--fragment", action="store_true", help="LaTeX to \\input, or Markdown to paste")
+    add("--no_notes", action="store_true", help="print the notes, and leave them out of the table")
+    # fmt: on
+
+
+def _check(args: argparse.Namespace, format: str) -> None:
+    if args.paper and not (args.table or args.columns):
+        raise UserError("--paper needs --table or --columns")
+    for name, formats in _APPLIES_TO.items():
+        if getattr(args, name) and format not in formats:
+            raise UserError(f"--{name} has no effect on --format {format}")
+    for name in ("columns", "baseline", "rename"):
+        if args.table and getattr(args, name):
+            raise UserError(f"--table has the paper's layout, and takes no --{name}")
+    if args.label is not None and not re.fullmatch(r"[\w:./-]+", args.label, re.ASCII):
+        raise UserError(f"--label may have letters, digits and _:./- only; got {args.label!r}")
+
+
+def run(args: argparse.Namespace) -> None:
+    from dgproto_algo.reporting.report import Layout
     from dgproto_algo.reporting.tables import Style
 
-    if args.paper and not args.table:
-        raise UserError("--paper needs --table")
     output = Path(args.output).expanduser() if args.output else None
     if output and not output.parent.is_dir():
         raise UserError(f"--output: the folder {output.parent} does not exist")
     name = output.name.lower().removesuffix(".gz") if output else ""
     format = args.format or next((f for f, end in _SUFFIXES.items() if name.endswith(end)), "text")
+    _check(args, format)
     style = Style(args.spread, (2 if args.table else 1) if args.digits is None else args.digits)
-    report = Report.of(
-        args.input_dir,
-        args.selection,
-        style,
-        table=args.table,
-        with_paper=args.paper,
-        metrics=args.metric,
-        tune=args.tune,
-    )
-    text = report.render(format)
+    names = [each.name for each in dataclasses.fields(Layout) if vars(args).get(each.name)]
+    layout = Layout(style=style, **given_flags(args, *names))
+    text = selected(args, args.columns or None).render(format, layout)
     if output and is_gzip(output):
         output.write_bytes(gzip.compress(text.encode("utf-8", "backslashreplace"), mtime=0))
     elif output:

@@ -1,8 +1,9 @@
-"""Draw a figure: t-SNE of features, accuracy against noise, curves, confusion, or attention."""
+"""Draw a figure: of a sweep's results, or of a run's features, curves, errors or attention."""
 
 import argparse
 from pathlib import Path
 
+from dgproto_algo.cli.collect import FACETS, add_selection_arguments, selected
 from dgproto_algo.cli.options import add_flags
 from dgproto_algo.errors import UserError
 
@@ -10,10 +11,13 @@ _FORMATS = ("png", "pdf", "svg")
 _KINDS = {
     "tsne": "Each run's features on its held-out domain, side by side, as in the paper's Figure 3.",
     "noise": "ID and OOD accuracy against the noise rate.",
+    "methods": "Each method's mean and trials, as in the table of `collect --columns`.",
+    "differences": "Paired differences from ERM, or from --baseline, with their intervals.",
     "curves": "Loss terms, validation loss with the SWAD valley, and validation accuracy.",
     "confusion": "The confusion matrix, from stored logits. Several runs' counts are added up.",
     "attention": "CBAM's spatial gate over images, spread evenly over those given.",
 }
+_OF_RESULTS = {"noise": ("spread",), "methods": ("columns",), "differences": ()}  # with their flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,10 +40,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             "--selection", help="iid, last, swad or eoa (default: as predict)"
         )
         figures[name].add_argument("--max_images", type=int, default=most, help=f"default: {most}")
-    figures["noise"].add_argument("--input_dir", nargs="+", action="extend", required=True)
-    figures["noise"].add_argument("--dataset", help="if there are several")
-    figures["noise"].add_argument("--selection", help="default: swad if there is one, else iid")
+    for name in _OF_RESULTS:
+        add_selection_arguments(figures[name], with_baseline=name == "differences")
+        figures[name].add_argument("--no_notes", action="store_true", help="no title or notes")
     figures["noise"].add_argument("--spread", default="domainbed", help="domainbed, sem or std")
+    figures["methods"].add_argument(
+        "--columns", nargs="+", choices=FACETS, default=["noise"], help="default: noise"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -53,5 +60,10 @@ def run(args: argparse.Namespace) -> None:
     from dgproto_algo.workflows import plot
 
     options = {k: value for k, value in vars(args).items() if k not in ("kind", "output", "plugin")}
+    if args.kind in _OF_RESULTS:
+        options = {name: options[name] for name in ("no_notes", *_OF_RESULTS[args.kind])}
+        options["report"] = selected(
+            args, options.get("columns", ["metric"] if args.kind == "noise" else [])
+        )
     plots.save(getattr(plot, args.kind)(**options), output)
     print(f"Saved {output}")

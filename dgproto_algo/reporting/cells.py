@@ -11,9 +11,12 @@ import pandas
 
 from dgproto_algo.caveats import tally
 from dgproto_algo.hparams.spec import Role
+from dgproto_algo.reporting.edges import Edge
 from dgproto_algo.reporting.selection import OPTIMISER_KEYS, SELECTIONS, grouped
+from dgproto_algo.reporting.significance import Comparison, Difference, paired
 from dgproto_algo.spec.catalog import ALGORITHMS
-from dgproto_algo.spec.rows import Noise, Setting, pairs_text
+from dgproto_algo.spec.rows import Noise, Pairs, Setting, pairs_text
+from dgproto_algo.spec.run import RunSpec
 from dgproto_algo.spec.shared import shared_defaults
 
 SPREADS = {
@@ -30,17 +33,12 @@ _KINDS = {
 TEST_METRICS = ("ood", "id")
 _FURTHER = [f"{part}_{kind}" for kind in _KINDS for part in TEST_METRICS]
 METRICS = (*TEST_METRICS, "val", *_FURTHER, "val_balanced")
-CONFIDENCE = 0.95
-
-
-@dataclass(frozen=True)
-class Difference:
-    """A mean of differences within trials, with Student's t interval if there are two or more."""
-
-    mean: float
-    low: float | None
-    high: float | None
-    n: int
+_NOISE_TYPES = ("none", "symm_inc", "symm_exc", "pair", "instance")
+# What a run knows beyond its own labels and backbone, by the key that brings it.
+_OUTSIDE_KNOWLEDGE = {
+    "clean_backbone": "labels judged by another, frozen backbone",
+    "use_names": "class names as evidence",
+}
 
 
 @dataclass
@@ -69,9 +67,18 @@ class Row:
     """One setting, selection and metric: a cell for each held-out domain, and their average.
 
     Attributes:
+        held_out: the domains held out in each column that the average is over.
+        spec: that of one of its runs.
+        edges: those of each pick, which is one trial's on one column.
         baselines: the rows to compare with, if they were run. ``vs_erm`` is ERM on the same data,
             labels and recipe, cleaned alike. ``vs_plain`` is the same algorithm, uncleaned and at
             its own defaults. ``drop`` is the same setting on clean labels.
+        headings: what tables call each key of ``by_domain``.
+        task, name: what they call its data and held-out domains, and its method.
+        shared, abridged: what the name leaves out, as the task's other rows have it too, or as it
+            is a recipe's key, or a revision or searched range that tells it from no other row.
+        rank: its place in the order of methods, datasets, selections and metrics.
+        versus: its comparison with the user's ``baseline``, by domain and, under None, on average.
     """
 
     setting: Setting
@@ -80,11 +87,39 @@ class Row:
     by_domain: dict[str, Cell]
     average: Cell
     caveats: list[str]
+    held_out: tuple[tuple[int, ...], ...]
+    spec: RunSpec
+    edges: list[Sequence[Edge]]
+    outside_knowledge: list[str]
     baselines: dict[str, "Row"] = field(default_factory=dict)
+    headings: dict[str, str] = field(default_factory=dict)
+    task: str = ""
+    name: str = ""
+    shared: Pairs = ()
+    abridged: Pairs = ()
+    rank: dict[str, int] = field(default_factory=dict)
+    baseline: str | None = None
+    versus: dict[str | None, Comparison | None] = field(default_factory=dict)
 
     @property
     def without_noise(self) -> Setting:
         return replace(self.setting, noise=Noise())
+
+    @property
+    def is_single_source(self) -> bool:
+        return len(self.held_out[0]) == len(self.setting.domains) - 1 > 1
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether some domain is never the one held out, or never the single source."""
+        is_rotated = len(self.held_out[0]) == 1 or self.is_single_source
+        return is_rotated and len(self.held_out) < len(self.setting.domains)
+
+    def target(self, held_out: tuple[int, ...]) -> str:
+        return _target(self.setting, held_out)
+
+    def source(self, held_out: tuple[int, ...]) -> str:
+        return "+".join(d for env, d in enumerate(self.setting.domains) if env not in held_out)
 
     @property
     def metric_title(self) -> str:
@@ -100,18 +135,7 @@ class Row:
 
     def difference(self, baseline: str, domain: str | None = None) -> Difference | None:
         base = self.baselines.get(baseline)
-        return paired(self.cell(domain), base.cell(domain)) if base else None
-
-
-def paired(cell: Cell, base: Cell) -> Difference | None:
-    gaps = [x - base.trials[trial] for trial, x in cell.trials.items() if trial in base.trials]
-    if len(gaps) < 2:
-        return Difference(gaps[0], None, None, 1) if gaps else None
-    from scipy.special import stdtrit  # scipy.stats.t.ppf, which takes a second to import
-
-    n, mean = len(gaps), fmean(gaps)
-    half = float(stdtrit(n - 1, (1 + CONFIDENCE) / 2)) * stdev(gaps) / math.sqrt(n)
-    return Difference(mean, mean - half, mean + half, n)
+        return paired(self.cell(domain).trials, base.cell(domain).trials) if base else None
 
 
 def average_of(cells: list[Cell], combine: Callable[[Iterable[float]], float] = fmean) -> Cell:
@@ -140,7 +164,7 @@ def build_rows(picks: pandas.DataFrame, metrics: Sequence[str]) -> list[Row]:
                 if having := [pick for pick in chosen if _has(pick, metric)]:
                     rows.append(_row(having, metric, trials, columns))
     _add_baselines(rows)
-    return sorted(rows, key=_order)
+    return rows
 
 
 def _has(pick: Any, metric: str) -> bool:
@@ -194,11 +218,11 @@ def _recency(setting: Setting) -> int:
 def _row(picks: list[Any], metric: str, trials: list[int], columns: list[tuple[int, ...]]) -> Row:
     setting, selection = picks[0].setting, picks[0].selection
     results = {(pick.trial, pick.held_out): pick.result for pick in picks}
-    if len(columns[0]) == 1:
-        columns = [(env,) for env in range(len(setting.domains))]
+    if len(columns[0]) == len(setting.domains) - 1 > 1:  # in the order of their single sources
+        columns = columns[::-1]
     by_domain = {}
     for held_out in columns:
-        name = "+".join(setting.domains[env] for env in held_out) or "none"
+        name = _target(setting, held_out)
         found = {
             trial: results[trial, held_out] for trial in trials if (trial, held_out) in results
         }
@@ -211,7 +235,27 @@ def _row(picks: list[Any], metric: str, trials: list[int], columns: list[tuple[i
     if metric.endswith("by_class"):
         by_domain = _by_class(picks, metric, average)
         average = replace(average_of(list(by_domain.values())), missing=average.missing)
-    return Row(setting, selection, metric, by_domain, average, _caveats(picks))
+    specs = [run.spec for pick in picks for run in pick.result.runs]
+    row = Row(
+        *(setting, selection, metric, by_domain, average),
+        caveats=_caveats(picks),
+        held_out=tuple(columns),
+        spec=specs[0],
+        edges=[pick.edges for pick in picks],
+        outside_knowledge=[
+            text
+            for key, text in _OUTSIDE_KNOWLEDGE.items()
+            if any(s.hparams.get(key) for s in specs)
+        ],
+        headings={name: name for name in by_domain},
+    )
+    if row.is_single_source and not metric.endswith("by_class"):
+        row.headings = {row.target(held_out): row.source(held_out) for held_out in columns}
+    return row
+
+
+def _target(setting: Setting, held_out: tuple[int, ...]) -> str:
+    return "+".join(setting.domains[env] for env in held_out) or "none"
 
 
 def _by_class(picks: list[Any], metric: str, whole: Cell) -> dict[str, Cell]:
@@ -239,7 +283,7 @@ def _caveats(picks: list[Any]) -> list[str]:
         caveats.append(f"each figure is the best on validation among {number} tuned settings")
     elif max(counts) > 1:
         caveats.append(f"each figure is selected from {number} hyper-parameter draws")
-    elif any(run.spec.hparams_seed for run in runs):
+    elif any(run.spec.hparams_seed or "ranges" in run.spec.declared for run in runs):
         caveats.append("the hyper-parameters are random draws, not the defaults")
     else:  # DomainBed's defaults are not the paper's
         expected = shared_defaults(setting.dataset) | dict(setting.recipe)
@@ -249,19 +293,31 @@ def _caveats(picks: list[Any]) -> list[str]:
     return caveats
 
 
-def _order(row: Row) -> tuple[object, ...]:
-    setting, known = row.setting, list(ALGORITHMS)
+def noise_order(noise: Noise) -> tuple[object, ...]:
+    """Clean labels come first, and a plugin's or a matrix's noise last."""
+    return [*_NOISE_TYPES, noise.type].index(noise.type), noise
+
+
+def method_order(row: Row) -> tuple[object, ...]:
+    """Unless the user gave an order, our algorithms come first, and recipes last."""
+    setting = row.setting
     return (
-        setting.dataset,
-        [*SELECTIONS, row.selection].index(row.selection),
-        row.selection,
-        METRICS.index(row.metric),
-        setting.data,
+        row.rank.get("method", 0),
+        row.rank["recipe"],
         repr(setting.recipe),
-        setting.noise,
-        known.index(setting.algorithm) if setting.algorithm in known else len(known),
+        [*ALGORITHMS, setting.algorithm].index(setting.algorithm),
         setting.algorithm,
         -len(setting.method) if setting.variant != setting.algorithm else len(setting.method),
         repr(setting.method),
         setting.revisions,
     )
+
+
+def row_order(row: Row) -> tuple[object, ...]:
+    place = (
+        row.rank.get("dataset", 0),
+        row.setting.dataset,
+        row.rank["selection"],
+        row.rank["metric"],
+    )
+    return *place, repr(row.shared), row.task, noise_order(row.setting.noise), method_order(row)

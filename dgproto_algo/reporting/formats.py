@@ -1,8 +1,12 @@
-"""Tables as text, Markdown, LaTeX and HTML. In each, users' text stays text."""
+"""Tables as text, Markdown and LaTeX. In each, users' text stays text.
 
+Without a preface, Markdown and LaTeX are fragments of a page or a paper: the tables alone.
+"""
+
+import itertools
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from dgproto_algo.reporting.tables import Table
 from dgproto_algo.text import aligned
@@ -15,6 +19,7 @@ _LATEX_SIGNS = {sign: f"\\{sign}" for sign in "&%$#_{}"} | {
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
     "±": r"$\pm$",
+    "†": r"$^\dagger$",
     # In braces, so that none is taken for an option of the line break before it, or a ligature.
     **{sign: f"{{{sign}}}" for sign in "[]*-`'"},
 }
@@ -24,15 +29,20 @@ def _one_line(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
+def _unbroken(table: Table) -> list[list[str]]:
+    left = table.left
+    return [line[:left] + [cell.replace("\n", ", ") for cell in line[left:]] for line in table.body]
+
+
 def as_text(tables: Sequence[Table], preface: Sequence[str]) -> str:
     def plain(text: str) -> str:
         return _one_line(text).replace("±", "+/-")
 
     blocks = ["\n".join(map(plain, preface))]
     for table in tables:
-        grid = [list(map(plain, line)) for line in [table.header, *table.body]]
+        grid = [list(map(plain, line)) for line in [table.flat_header(), *_unbroken(table)]]
         lines = [f"-------- {plain(table.title)}", aligned(grid, table.left)]
-        blocks.append("\n".join([*lines, *map(plain, table.notes)]))
+        blocks.append("\n".join([*lines, *map(plain, table.marks + table.notes)]))
     return "\n\n".join(blocks) + "\n"
 
 
@@ -40,14 +50,19 @@ def as_markdown(tables: Sequence[Table], preface: Sequence[str]) -> str:
     def escaped(text: str) -> str:
         return re.sub(r"([\\`*_\[\]<>|~&$#])|^(-) ", r"\\\g<0>", _one_line(text))
 
-    def line(cells: Sequence[str]) -> str:
-        return f"| {' | '.join(map(escaped, cells))} |"
+    def line(cells: Iterable[str]) -> str:
+        return f"| {' | '.join(cells)} |"
 
     blocks = list(map(escaped, preface))
     for table in tables:
         rule = "|---" * table.left + "|--:" * (len(table.header) - table.left) + "|"
-        grid = "\n".join([line(table.header), rule, *map(line, table.body)])
-        blocks += [f"### {escaped(table.title)}", grid, *map(escaped, table.notes)]
+        lines = [line(map(escaped, table.flat_header())), rule]
+        for texts, (_, cells) in zip(_unbroken(table), table.lines(), strict=True):
+            pairs = zip(map(escaped, texts), cells, strict=True)
+            lines.append(line(f"**{text}**" if is_best else text for text, (_, is_best) in pairs))
+        if preface or table is not tables[0]:
+            blocks.append(f"### {escaped(table.title)}" if preface else f"{escaped(table.title)}:")
+        blocks += ["\n".join(lines), *map(escaped, table.marks + table.notes)]
     return "\n\n".join(blocks) + "\n"
 
 
@@ -64,42 +79,65 @@ def _latex(text: str) -> str:
 
 
 def as_latex(tables: Sequence[Table], preface: Sequence[str]) -> str:
-    """Return a whole document. Each ``tabular`` can be copied out, and needs only booktabs."""
-
-    def line(cells: Sequence[str]) -> str:
-        return re.sub(r"(?<!\w)\{-\}(?=\d)", "$-$", " & ".join(map(_latex, cells))) + r" \\"
-
+    """Each ``table`` needs booktabs and graphicx."""
+    if not preface:
+        return "\n\n".join("\n".join(_float(table, _latex_notes(table))) for table in tables) + "\n"
     lines = [
         r"\documentclass{article}",
         r"\usepackage[T1]{fontenc}",
         r"\usepackage[margin=2cm]{geometry}",
-        r"\usepackage{booktabs,graphicx}",
+        r"\usepackage{booktabs,float,graphicx}",
+        r"\floatplacement{table}{H}",
         r"\setlength{\parindent}{0pt}",
         r"\begin{document}",
         *(_latex(text) + r"\par" for text in preface),
     ]
-    for table in tables:
-        lines += [
-            "",
-            rf"\subsubsection*{{{_latex(table.title)}}}",
-            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-            rf"\begin{{tabular}}{{{'l' * table.left}{'r' * (len(table.header) - table.left)}}}",
-            r"\toprule",
-            line(table.header),
-            r"\midrule",
-            *map(line, table.body),
-            r"\bottomrule",
-            r"\end{tabular}}\par\smallskip",
-            *(rf"{{\footnotesize {_latex(note)}\par}}" for note in table.notes),
-        ]
+    for table in tables:  # outside the float, long notes can go on to the next page
+        lines += ["", *_float(table, []), *_latex_notes(table)]
     return "\n".join([*lines, r"\end{document}", ""])
 
 
-def as_html(
-    tables: Sequence[Table], preface: Sequence[str], figures: Sequence[tuple[str, str]]
-) -> str:
-    """Return one page that needs no other file. ``figures`` are descriptions with data URLs."""
-    import jinja2
+def _latex_notes(table: Table) -> list[str]:
+    notes = list(map(_latex, table.marks + table.notes))
+    return [r"{\footnotesize\raggedright", *notes, r"\par}"] if notes else []
 
-    pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
-    return pages.get_template("report.html").render(tables=tables, preface=preface, figures=figures)
+
+def _float(table: Table, notes: list[str]) -> list[str]:
+    return [
+        r"\begin{table}",
+        r"\centering",
+        rf"\caption{{{_latex(table.title)}}}",
+        rf"\label{{{table.label}}}",
+        r"\smallskip",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        rf"\begin{{tabular}}{{{'l' * table.left}{'r' * (len(table.header) - table.left)}}}",
+        r"\toprule",
+        *_latex_lines(table),
+        r"\bottomrule",
+        r"\end{tabular}}\par\smallskip",
+        *notes,
+        r"\end{table}",
+    ]
+
+
+def _latex_lines(table: Table) -> Iterator[str]:
+    def line(cells: Iterable[str]) -> str:
+        return " & ".join(cells) + r" \\"
+
+    def figures(text: str, is_best: bool) -> str:
+        parts = [re.sub(r"\{-\}(?=\d)", "$-$", _latex(part)) for part in text.split("\n")]
+        if len(parts) > 1:
+            return r"\begin{tabular}[t]{@{}r@{}}" + r"\\".join(parts) + r"\end{tabular}"
+        return rf"\textbf{{{parts[0]}}}" if is_best else parts[0]
+
+    if spans := table.spans():
+        yield line(rf"\multicolumn{{{span}}}{{c}}{{{_latex(text)}}}" for text, span in spans)
+        ends = zip(spans, itertools.accumulate(span for _, span in spans), strict=True)
+        yield "".join(rf"\cmidrule(lr){{{end - n + 1}-{end}}}" for (text, n), end in ends if text)
+    yield line(map(_latex, table.header))
+    yield r"\midrule"
+    for is_first, cells in table.lines():
+        if is_first:
+            yield r"\midrule"
+        labels = [_latex(text) for text, _ in cells[: table.left]]
+        yield line([*labels, *itertools.starmap(figures, cells[table.left :])])

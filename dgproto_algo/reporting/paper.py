@@ -7,9 +7,18 @@ from importlib import resources
 from statistics import fmean
 from typing import NamedTuple
 
-from dgproto_algo.reporting.cells import Row, average_of
+from dgproto_algo.reporting.cells import Cell, Row, average_of
 from dgproto_algo.reporting.selection import grouped
-from dgproto_algo.reporting.tables import ABSENT, TERMS, Style, Table, row_notes, term_marks
+from dgproto_algo.reporting.tables import (
+    ABSENT,
+    TERMS,
+    Style,
+    Table,
+    marked,
+    marks_explained,
+    row_notes,
+    term_marks,
+)
 from dgproto_algo.spec.rows import Noise, Pairs, pairs_text
 
 TITLES = {
@@ -22,7 +31,7 @@ TITLES = {
 }
 TRIALS = 3
 _BY_DATASET = (3, 4, 5)
-_SOURCE = (
+SOURCE = (
     "The paper's figures are copied from Kuo, Yang and Hsu (BMVC 2022), not measured here; "
     "it does not say which spread it gives."
 )
@@ -65,12 +74,28 @@ def _column(row: Row) -> Column:
 def matches(number: int, rows: list[Row]) -> list[tuple[Row, PaperCell]]:
     """Return the rows that fill a cell of that table, whatever their recipe, each with its cell."""
     cells = [(row, _printed(number).get((row.setting.variant, _column(row)))) for row in rows]
-    found = [(row, cell) for row, cell in cells if cell and cell.selection == row.selection]
+    found = [(_whole(row), cell) for row, cell in cells if cell and cell.selection == row.selection]
     # EoA's members are runs of ERM too. They fill ERM's cells only where no plain run does.
     plain = {_place(row) for row, _ in found if not row.setting.tuning}
     return [
         (r, cell) for r, cell in found if r.setting.tuning != _EOA[:1] or _place(r) not in plain
     ]
+
+
+def _whole(row: Row) -> Row:
+    """The paper's cells are over all domains, so an average over fewer fills none."""
+    if not row.is_partial:
+        return row
+    lacking = [d for env, d in enumerate(row.setting.domains) if (env,) not in row.held_out]
+    return replace(row, average=Cell({}, {}, lacking + row.average.missing), baselines={})
+
+
+def printed_cell(row: Row) -> PaperCell | None:
+    """Return what the paper gives for the row's average, preferring its main tables."""
+    if row.setting.tuning or row.is_partial or len(row.held_out[0]) != 1:
+        return None
+    found = (cell for number in (3, 4, 5, 6, 2, 1) for _, cell in matches(number, [row]))
+    return next(found, None)
 
 
 def _place(row: Row) -> object:
@@ -116,14 +141,16 @@ def _table(number: int, rows: list[Row], recipe: Pairs, style: Style, with_paper
         lines = grouped([row for row in rows if row.setting.variant == method], _label)
         for label, members in (lines or {method: []}).items():
             ours = {_column(row): row for row in members}
-            body.append([label, *marks, *_our_texts(number, [*map(ours.get, columns)], style)])
+            texts = _our_texts(number, [*map(ours.get, columns)], style)
+            body.append([marked(label, members), *marks, *texts])
         if with_paper:
             texts = _printed_texts(number, [printed[method, column] for column in columns], style)
             body.append([f"{method}, paper's figures", *marks, *texts])
     terms = TERMS if number == 1 else ()
     header = ["Method", *terms, *_headings(number, columns)]
     notes = _notes(number, rows, recipe, with_paper)
-    return Table(f"Table {number}: {TITLES[number]}", header, body, notes, left=1 + len(terms))
+    title = f"Table {number}: {TITLES[number]}"
+    return Table(title, header, body, notes, left=1 + len(terms), marks=marks_explained(rows))
 
 
 def _laid_out(number: int, texts: list[str], average: str, drops: list[str]) -> list[str]:
@@ -159,9 +186,10 @@ def _notes(number: int, rows: list[Row], recipe: Pairs, with_paper: bool) -> lis
         notes.append(f"Departures from the paper's recipe: {pairs_text(recipe)}.")
     if any(row.average.trials and len(row.average.trials) != TRIALS for row in rows):
         notes.append(f"The paper has {TRIALS} trials in each cell.")
+    rows = [replace(row, name=_label(row)) for row in rows]
     notes += row_notes(
         rows, lambda row: f"{_label(row)}, {row.setting.dataset}, {row.setting.noise}"
     )
     if with_paper:
-        notes.append(f"{_SOURCE} {_MISPRINT}" if number == 5 else _SOURCE)
+        notes.append(f"{SOURCE} {_MISPRINT}" if number == 5 else SOURCE)
     return notes

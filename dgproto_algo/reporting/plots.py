@@ -1,13 +1,13 @@
 """Figures, drawn from plain arrays and rows."""
 
-import base64
-import io
+import itertools
 import math
 import re
 import textwrap
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import matplotlib
@@ -16,9 +16,11 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import get_font_names
 
 from dgproto_algo.errors import some, warn
-from dgproto_algo.reporting.cells import CONFIDENCE, Row
+from dgproto_algo.reporting.cells import Row, method_order, noise_order
+from dgproto_algo.reporting.pivot import Pivot
 from dgproto_algo.reporting.selection import grouped
-from dgproto_algo.reporting.tables import labelled, row_notes, views
+from dgproto_algo.reporting.significance import BEST, CONFIDENCE
+from dgproto_algo.reporting.tables import labelled, marks_explained, row_notes
 from dgproto_algo.spec.rows import Noise
 from dgproto_algo.store.folder import CURVE_BOOKKEEPING, Record
 
@@ -37,6 +39,8 @@ _plain = matplotlib.rc_context(
             *matplotlib.rcParams["font.family"],
             *sorted({*_CJK_FONTS} & {*get_font_names()}, key=_CJK_FONTS.index),
         ],
+        "pdf.fonttype": 42,  # publishers refuse Type 3
+        "svg.hashsalt": "dgproto",  # with no date, the same figure is the same file
         "axes.spines.top": False,
         "axes.spines.right": False,
     }
@@ -53,64 +57,125 @@ def _look(index: int) -> dict[str, str]:
     return {"color": f"C{index % 10}", "marker": _MARKERS[(index + index // 10) % 10]}
 
 
-def _annotate(figure: Figure, rows: list[Row]) -> None:
+def _annotate(figure: Figure, rows: list[Row], title: str, notes: bool) -> Figure:
     """Add a title, and below the figure what a table of the same rows would note."""
-    figure.suptitle(f"{rows[0].setting.dataset}; {rows[0].selection_title}")
-    labels, _ = labelled([row.setting for row in rows])
+    lines = marks_explained(rows)
+    if notes:
+        figure.suptitle(title, fontsize="medium")
+        labels = labelled(rows)
+        lines += row_notes(rows, lambda row: labels[row.setting])
     width = int(15 * figure.get_figwidth())
-    notes = [textwrap.fill(note, width) for note in row_notes(rows, lambda r: labels[r.setting])]
-    figure.text(0.01, 0, "\n".join(notes), va="top", fontsize="x-small")
-
-
-@_plain
-def noise_figure(rows: list[Row], spread: str) -> Figure | None:
-    """Draw accuracy against the noise rate, for one dataset and selection."""
-    kinds = sorted({replace(r.setting.noise, rate=0) for r in rows if r.setting.noise.rate})
-    rows = [row for row in rows if row.average.trials]
-    if not kinds or not rows:
-        return None
-    metrics = grouped(rows, lambda row: row.metric)
-    labels, _ = labelled(list(grouped(rows, lambda row: row.without_noise)))
-    figure, axes = _panels(len(kinds), len(metrics), 4 * len(metrics) + 2.5, 3.2 * len(kinds) + 0.4)
-    handles = {}
-    for kind, panels in zip(kinds, axes, strict=True):
-        for members, panel in zip(metrics.values(), panels, strict=True):
-            shown = [r for r in members if replace(r.setting.noise, rate=0) in (kind, Noise())]
-            for setting, line in grouped(shown, lambda row: row.without_noise).items():
-                line.sort(key=lambda row: row.setting.noise.rate)
-                handles[labels[setting]] = panel.errorbar(
-                    [row.setting.noise.rate for row in line],
-                    [row.average.mean for row in line],
-                    [row.average.spread(spread) or 0 for row in line],
-                    capsize=3,
-                    **_look(list(labels).index(setting)),
-                )
-            panel.set_xticks(sorted({row.setting.noise.rate for row in shown}))
-            name = f"{kind.kind}, noisy validation" if kind.noisy_val else kind.kind
-            panel.set(xlabel=f"noise rate ({name})", ylabel=f"{members[0].metric_title} (%)")
-    figure.legend(handles.values(), handles.keys(), loc="outside right center", frameon=False)
-    _annotate(figure, rows)
+    text = "\n".join(textwrap.fill(line, width) for line in lines)
+    figure.text(0.01, 0, text, va="top", fontsize="x-small")
     return figure
 
 
+def _title(rows: list[Row]) -> str:
+    return f"{some(dict.fromkeys(row.task for row in rows), 2)}; {rows[0].selection_title}"
+
+
+def _lines_figure(labels: Sequence[str], legend_rows: int = 0) -> tuple[Figure, Any]:
+    """Return a panel with a line for each label, from the top.
+
+    The labels stick out until the figure is saved, which is far quicker than a layout engine.
+    """
+    below, above = 0.55, 0.3 + 0.25 * legend_rows + 0.006 * len(labels)  # the title is at 98%
+    height = below + min(0.3 * len(labels) + 0.2, 100) + above
+    figure = Figure(figsize=(5, height))
+    panel = figure.add_axes((0, below / height, 1, 1 - (below + above) / height))
+    panel.set_yticks(range(len(labels)), labels)
+    panel.set_ylim(len(labels) - 0.5, -0.5)
+    panel.grid(axis="x", alpha=0.25)
+    for line in range(1, len(labels), 2):
+        panel.axhspan(line - 0.5, line + 0.5, color="0.96", linewidth=0, zorder=0)
+    return figure, panel
+
+
 @_plain
-def difference_figure(rows: list[Row]) -> Figure | None:
-    """Draw each method's paired OOD difference from ERM, for one dataset and selection."""
-    rows = [row for row in rows if row.metric == "ood"]
-    gaps = {row.setting: gap for row in rows if (gap := row.difference("vs_erm"))}
+def methods_figure(pivot: Pivot, notes: bool = True) -> Figure | None:
+    """Draw a table: on each method's line, each column's mean and its trials."""
+    shown = {
+        (line, column): entry.cell
+        for line, entries in enumerate(pivot.entries.values())
+        for column, entry in entries.items()
+        if entry.cell.trials and not entry.is_mean
+    }
+    if not shown:
+        return None
+    columns = [column for column in pivot.columns if any(column == own for _, own in shown)]
+    labels = [", ".join([*line[:-1], pivot.label(line)]) for line in pivot.entries]
+    figure, panel = _lines_figure(labels, math.ceil(len(columns) / 4))
+    for index, column in enumerate(columns):
+        shift, look = 0.7 * ((index + 0.5) / len(columns) - 0.5), _look(index)
+        cells = {line + shift: cell for (line, own), cell in shown.items() if own == column}
+        means = [cell.mean for cell in cells.values()]
+        panel.plot(means, list(cells), ls="", markersize=5, label=", ".join(column), **look)
+        trials = [(x, y) for y, cell in cells.items() for x in cell.trials.values()]
+        panel.plot(*zip(*trials, strict=True), "|", color=look["color"], markersize=4, alpha=0.6)
+    what = some(dict.fromkeys(row.metric_title for row in pivot.rows))
+    panel.set_xlabel(f"{what} (%): the mean, and a tick for each trial")
+    if len(columns) > 1:
+        style = {"frameon": False, "fontsize": "small", "handletextpad": 0, "columnspacing": 0.8}
+        panel.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, **style)
+    return _annotate(figure, pivot.rows, pivot.title(), notes)
+
+
+@_plain
+def noise_figure(rows: list[Row], spread: str, notes: bool = True) -> Figure | None:
+    """Draw accuracy against the noise rate, for one dataset and selection."""
+    kinds = {replace(r.setting.noise, rate=0) for r in rows if r.setting.noise.rate}
+    rows = [row for row in rows if row.average.trials]
+    if not kinds or not rows:
+        return None
+    metrics, labels = grouped(rows, lambda row: row.metric), labelled(rows, with_noise=False)
+    series = list(dict.fromkeys(labels[row.setting] for row in sorted(rows, key=method_order)))
+    shape = (len(kinds), len(metrics)) if len(metrics) > 1 else (1, len(kinds))
+    figure, axes = _panels(*shape, 3.4 * shape[1] + 2.2, 3.2 * shape[0] + 0.4)
+    places = itertools.product(sorted(kinds, key=noise_order), metrics.values())
+    handles = {}
+    for (kind, members), panel in zip(places, axes.flat, strict=True):
+        shown = [r for r in members if replace(r.setting.noise, rate=0) in (kind, Noise())]
+        for label, line in grouped(shown, lambda row: labels[row.setting]).items():
+            line.sort(key=lambda row: row.setting.noise.rate)
+            handles[label] = panel.errorbar(
+                [row.setting.noise.rate for row in line],
+                [row.average.mean for row in line],
+                [row.average.spread(spread) or 0 for row in line],
+                capsize=3,
+                **_look(series.index(label)),
+            )
+        panel.set_xticks(sorted({row.setting.noise.rate for row in shown}))
+        name = f"{kind.kind}, noisy validation" if kind.noisy_val else kind.kind
+        panel.set(xlabel=f"noise rate ({name})", ylabel=f"{members[0].metric_title} (%)")
+    if len(metrics) == 1:
+        limits = [panel.get_ylim() for panel in axes.flat]
+        for panel in axes.flat:
+            panel.set_ylim(np.min(limits), np.max(limits))
+    series = [label for label in series if label in handles]
+    figure.legend([handles[s] for s in series], series, loc="outside right center", frameon=False)
+    return _annotate(figure, rows, _title(rows), notes)
+
+
+@_plain
+def difference_figure(rows: list[Row], notes: bool = True) -> Figure | None:
+    """Draw the first metric's paired differences from the baseline, or else from ERM."""
+    rows, baseline = [row for row in rows if row.metric == rows[0].metric], rows[0].baseline
+    if baseline:
+        gaps = {row.setting: found.difference for row in rows if (found := row.versus[None])}
+    else:
+        gaps = {row.setting: gap for row in rows if (gap := row.difference("vs_erm"))}
     if not gaps:
         return None
-    labels, _ = labelled(list(gaps))
-    figure, ((panel,),) = _panels(1, 1, 8, min(1.3 + 0.3 * len(gaps), 100))
+    labels = labelled(rows)
+    figure, panel = _lines_figure([labels[setting] for setting in gaps])
     for position, gap in enumerate(gaps.values()):
         half = None if gap.high is None else gap.high - gap.mean
         panel.errorbar(gap.mean, position, xerr=half, capsize=3, **_look(0))
     panel.axvline(0, color="grey", linewidth=1)
-    panel.set_yticks(range(len(gaps)), list(labels.values()))
-    panel.set_ylim(len(gaps) - 0.5, -0.5)
-    panel.set_xlabel(f"OOD accuracy minus ERM's, in points, with {CONFIDENCE:.0%} interval")
-    _annotate(figure, rows)
-    return figure
+    rival = "the best other" if baseline == BEST else baseline or "ERM"
+    what = f"{rows[0].metric_title} minus {rival}'s"
+    panel.set_xlabel(f"{what}, in points, with {CONFIDENCE:.0%} interval")
+    return _annotate(figure, rows, _title(rows), notes)
 
 
 @_plain
@@ -221,9 +286,11 @@ def contact_sheet(images: Any, captions: Sequence[str], title: str) -> Figure:
 
 @_plain
 def save(figure: Figure, target: Any, format: str | None = None) -> None:
+    format = format or Path(target).suffix.lower()[1:]
+    undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(format)
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", _MISSING_GLYPH)
-        figure.savefig(target, format=format, dpi=130, bbox_inches="tight")
+        figure.savefig(target, format=format, dpi=130, bbox_inches="tight", metadata=undated)
     missing: dict[str, None] = {}
     for warning in caught:
         if found := re.match(_MISSING_GLYPH, str(warning.message)):
@@ -235,19 +302,3 @@ def save(figure: Figure, target: Any, format: str | None = None) -> None:
             f"the figure's fonts lack {some(missing)}. Install Noto Sans CJK, or name a font in "
             f"matplotlibrc's font.family, and delete {matplotlib.get_cachedir()}/fontlist-*.json"
         )
-
-
-def embedded_figures(rows: list[Row], spread: str) -> list[tuple[str, str]]:
-    """Return the description and the data URL of each figure of the HTML page."""
-    found = []
-    for (dataset, selection), view in views(rows).items():
-        drawn = {
-            "Accuracy against noise rate": noise_figure(view, spread),
-            "Difference from ERM": difference_figure(view),
-        }
-        for name, figure in drawn.items():
-            if figure:
-                save(figure, buffer := io.BytesIO(), "png")
-                url = f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
-                found.append((f"{name}: {dataset}, {selection}", url))
-    return found

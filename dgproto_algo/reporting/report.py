@@ -1,47 +1,66 @@
-"""The results below a folder, in every form that users ask for."""
+"""The results below a folder, selected once, in every form that users ask for."""
 
 import json
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from dgproto_algo.errors import UserError, unknown
-from dgproto_algo.reporting import formats, paper
-from dgproto_algo.reporting.cells import METRICS, TEST_METRICS, Row, build_rows
+from dgproto_algo.errors import UserError, unknown, warn
+from dgproto_algo.reporting import formats, naming, paper
+from dgproto_algo.reporting.cells import METRICS, TEST_METRICS, Row, build_rows, row_order
 from dgproto_algo.reporting.finding import Found, find_runs
+from dgproto_algo.reporting.pivot import Pivot, pivot_tables
 from dgproto_algo.reporting.runs_file import runs_text
-from dgproto_algo.reporting.selection import SELECTIONS, select
-from dgproto_algo.reporting.tables import Style, standard_tables
+from dgproto_algo.reporting.selection import SELECTIONS, grouped, select
+from dgproto_algo.reporting.significance import BEST, Contender, compare, is_called
+from dgproto_algo.reporting.tables import Style, Table, standard_tables
 from dgproto_algo.reporting.tidy import as_csv, tidy_rows
 
 _WRITERS = {"text": formats.as_text, "markdown": formats.as_markdown, "latex": formats.as_latex}
 
 
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """The flags that shape tables, under their names.
+
+    With neither ``columns`` nor ``table``, there is a table for each dataset, selection and metric.
+    """
+
+    style: Style = Style()  # noqa: RUF009 (it is frozen)
+    columns: Sequence[str] = ()
+    table: int | None = None
+    paper: bool = False
+    caption: str | None = None
+    label: str = "tab:results"
+    fragment: bool = False
+    no_notes: bool = False
+
+
 @dataclass(frozen=True)
 class Report:
-    """All tables or, with ``table``, one of the paper's; ``with_paper`` adds its results."""
+    """The rows that every table and plot shows."""
 
     found: Found
     rows: list[Row]
-    style: Style
-    table: int | None
-    with_paper: bool
+    baseline: str | None
 
     @classmethod
     def of(
         cls,
         input_dirs: Sequence[str | os.PathLike[str]],
         selections: Sequence[str] | None = None,
-        style: Style = Style(),  # noqa: B008
         *,
-        table: int | None = None,
-        with_paper: bool = False,
-        metrics: Sequence[str] = TEST_METRICS,
+        metrics: Sequence[str] | None = None,
         tune: Sequence[str] = (),
+        methods: Sequence[str] = (),
+        datasets: Sequence[str] = (),
+        rename: Mapping[str, str] | None = None,
+        baseline: str | None = None,
     ) -> "Report":
-        """Without ``selections``, take all but ``last``."""
-        metrics = [metric for name in metrics for metric in _metrics_named(name)]
+        """Without ``selections``, take all but ``last``. Either name of a renamed row calls it."""
+        metrics = [metric for name in metrics or TEST_METRICS for metric in _metrics_named(name)]
         found = find_runs(input_dirs, from_logits=any("_" in metric for metric in metrics))
         where = ", ".join(map(str, input_dirs))
         if not found.runs:
@@ -61,38 +80,121 @@ class Report:
         if not rows:
             wanted = f"{' or '.join(metrics)} for {', '.join(selections)}"
             raise UserError(f"no run in {where} has {wanted}")
-        if table and not with_paper and not paper.matches(table, rows):
-            raise UserError(f"no run in {where} belongs to Table {table} ({paper.TITLES[table]})")
-        return cls(found, rows, style, table, with_paper)
+        for row in rows:
+            row.rank = {
+                "selection": known.index(row.selection),
+                "metric": METRICS.index(row.metric),
+            }
+        naming.name_rows(rows)
+        naming.rename(rows, names := dict(rename or {}))
+        for kind, asked in (("dataset", datasets), ("method", methods)):
+            rows = naming.chosen(rows, kind, [names.get(name, name) for name in asked])
+        rows.sort(key=row_order)
+        if baseline is not None:
+            baseline = names.get(baseline, baseline)
+            if any(row.name == f"{baseline} recipe" for row in rows):
+                baseline += " recipe"
+            _add_comparisons(rows, baseline)
+        return cls(found, rows, baseline)
 
-    def records(self) -> list[dict[str, Any]]:
-        if self.table is None:
-            return [record for row in self.rows for record in tidy_rows(row, self.style.spread)]
+    @property
+    def main_selection(self) -> str:
+        """Of the selections that most rows have, the one by which most runs would predict."""
+        usual = Counter(run.record.default_selection for run in self.found.runs if run.record)
+        counts = Counter(row.selection for row in self.rows if row.metric == self.rows[0].metric)
+        return max(counts, key=lambda name: (counts[name], usual[name]))
+
+    def main(self, selection: bool, metric: bool) -> "Report":
+        """Keep only the main selection, or only the first metric, or both."""
+        rows, main = self.rows, self.main_selection
+        if selection:
+            rows = [row for row in rows if row.selection == main]
+        if metric:
+            first = min(rows, key=lambda row: row.rank["metric"]).metric
+            rows = [row for row in rows if row.metric in (first, f"{first}_given")]
+        return replace(self, rows=rows)
+
+    def records(self, layout: Layout) -> list[dict[str, Any]]:
+        spread = layout.style.spread
+        if layout.table is None:
+            return [record for row in self.rows for record in tidy_rows(row, spread)]
         return [
-            tidy_rows(row, self.style.spread)[-1]
-            | ({"paper_mean": cell.mean, "paper_spread": cell.spread} if self.with_paper else {})
-            for row, cell in paper.matches(self.table, self.rows)
+            tidy_rows(row, spread)[-1]
+            | ({"paper_mean": cell.mean, "paper_spread": cell.spread} if layout.paper else {})
+            for row, cell in paper.matches(layout.table, self.rows)
         ]
 
-    def render(self, format: str) -> str:
+    def render(self, format: str, layout: Layout = Layout()) -> str:
+        if layout.table and not layout.paper and not paper.matches(layout.table, self.rows):
+            raise UserError(
+                f"no run belongs to Table {layout.table} ({paper.TITLES[layout.table]})"
+            )
         if format == "runs":
             return runs_text(self.found.runs)
         if format == "json":
-            return json.dumps(self.records(), indent=1, ensure_ascii=False) + "\n"
+            return json.dumps(self.records(layout), indent=1, ensure_ascii=False) + "\n"
         if format == "csv":
-            return as_csv(self.records())
-        rows = self.rows
-        if self.table is None:
-            tables = standard_tables(rows, self.style)
-        else:
-            rows = [row for row, _ in paper.matches(self.table, rows)]
-            tables = paper.paper_tables(self.table, rows, self.style, self.with_paper)
-        preface = [self.found.census(), self.style.legend]
+            return as_csv(self.records(layout))
         if format == "html":
-            from dgproto_algo.reporting.plots import embedded_figures  # loads matplotlib
+            return self._page(layout)
+        preface = [] if layout.fragment else self._preface(layout)
+        return _WRITERS[format](self._tables(layout), preface)
 
-            return formats.as_html(tables, preface, embedded_figures(rows, self.style.spread))
-        return _WRITERS[format](tables, preface)
+    def _preface(self, layout: Layout) -> list[str]:
+        return [self.found.census(), *([] if layout.columns else [layout.style.legend])]
+
+    def _tables(self, layout: Layout) -> list[Table]:
+        style = layout.style
+        if layout.columns:
+            pivot = Pivot.of(self.rows, layout.columns, self.baseline)
+            tables = pivot_tables(pivot, style, self.baseline, layout.paper)
+        elif layout.table:
+            rows = [row for row, _ in paper.matches(layout.table, self.rows)]
+            tables = paper.paper_tables(layout.table, rows, style, layout.paper)
+        else:
+            tables = standard_tables(self.rows, style)
+        for number, table in enumerate(tables, 1):
+            table.label = layout.label if number == 1 else f"{layout.label}-{number}"
+            if layout.fragment and not layout.columns:
+                table.notes.insert(0, style.legend)
+            if layout.caption and (len(tables) == 1 or (layout.columns and number == 1)):
+                table.notes.insert(0, f"{table.title}.")
+                table.title = layout.caption
+            elif layout.caption and not layout.columns:
+                table.title = f"{layout.caption} {table.title}"
+        if layout.no_notes:  # but those that explain a mark
+            for note in dict.fromkeys(n for table in tables for n in table.notes if n[0] != "*"):
+                warn(f"left out of the table: {note}")
+            return [replace(t, notes=[n for n in t.notes if n[0] == "*"]) for t in tables]
+        return tables
+
+    def _page(self, layout: Layout) -> str:
+        from dgproto_algo.reporting import page, plots  # which load matplotlib
+
+        if layout.columns or layout.table:
+            view = page.View(self._tables(layout))
+            if layout.columns:
+                figure = plots.methods_figure(Pivot.of(self.rows, layout.columns), notes=False)
+                view.figures["Each method's mean and trials"] = figure
+            return page.as_html(iter([((), view)]), {}, self._preface(layout))
+        cells = (cell for row in self.rows for cell in (*row.by_domain.values(), row.average))
+        layout = replace(layout, style=layout.style.counting_once(cells))
+        controls = page.controls_of(self.rows, self.main_selection)
+        views = page.views_of(self.rows, controls, layout.style, self.baseline)
+        options = {name: list(options) for name, options in controls.items()}
+        return page.as_html(views, options, self._preface(layout))
+
+
+def _add_comparisons(rows: list[Row], baseline: str) -> None:
+    """Fill in ``versus``. Each column of rows on the same data and labels is a family of tests."""
+    if baseline != BEST and not any(is_called(row.name, baseline, True) for row in rows):
+        raise unknown("baseline", baseline, dict.fromkeys([*(row.name for row in rows), BEST]))
+    for same in grouped(rows, lambda r: (r.task, r.setting.noise, r.selection, r.metric)).values():
+        for domain in [*dict.fromkeys(name for row in same for name in row.by_domain), None]:
+            having = [row for row in same if domain is None or domain in row.by_domain]
+            column = [Contender(r.name, r.setting.recipe, r.cell(domain).trials) for r in having]
+            for row, found in zip(having, compare(column, baseline), strict=True):
+                row.baseline, row.versus[domain] = baseline, found
 
 
 def _metrics_named(name: str) -> list[str]:

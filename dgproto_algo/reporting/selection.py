@@ -14,6 +14,7 @@ import pandas
 from numpy.typing import NDArray
 
 from dgproto_algo.errors import UserError, some, warn
+from dgproto_algo.reporting.edges import edges_of
 from dgproto_algo.reporting.reading import Accuracies, FinishedRun
 from dgproto_algo.spec.rows import Setting
 
@@ -160,7 +161,8 @@ def select(runs: list[FinishedRun], tune: Collection[str] = ()) -> pandas.DataFr
     """Return the ``result`` of each setting, selection, trial and held-out domain.
 
     It is the best of a number of ``candidates``. Runs that differ only in the keys of ``tune``
-    share a setting. ``ignores_noisy_val`` marks a choice by clean labels among runs with that key.
+    share a setting. ``ignores_noisy_val`` marks a choice by clean labels among runs with that key,
+    and ``edges`` lists the ends of searched ranges at which the pick lies.
     """
     rows = by_row(_tuning(runs, tune) if tune else runs)
     lines = [line for setting, members in rows.items() for line in _lines(setting, members)]
@@ -173,6 +175,11 @@ def select(runs: list[FinishedRun], tune: Collection[str] = ()) -> pandas.DataFr
     frame["criterion"] = np.array([result.criterion for result in frame.result])
     rivals = frame.groupby(_SLOT, sort=False).criterion
     chosen = frame.loc[rivals.idxmax()].assign(candidates=list(rivals.size())).reset_index()
+    slots = grouped(zip(rivals.ngroup(), frame.result, strict=True), lambda pair: pair[0]).values()
+    chosen["edges"] = [
+        edges_of(pick.runs[0].spec, [result.runs[0].spec for _, result in slot], tune)
+        for pick, slot in zip(chosen.result, slots, strict=True)
+    ]
     # noisy_val leaves training alone, so a choice by clean labels measures the setting without it.
     chosen["setting"] = [
         replace(setting, noise=replace(setting.noise, noisy_val=False)) if ignores else setting

@@ -1,33 +1,50 @@
 """The figures of ``dgproto plot``. Only those that run a model import torch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from dgproto_algo.errors import UserError, some
 from dgproto_algo.reporting import plots
+from dgproto_algo.reporting.cells import Row
+from dgproto_algo.reporting.pivot import Pivot
 from dgproto_algo.reporting.report import Report
-from dgproto_algo.reporting.tables import Style, views
+from dgproto_algo.reporting.tables import Style
 from dgproto_algo.spec.run import RunSpec
 from dgproto_algo.store.folder import RunFolder, read_lines
 from dgproto_algo.store.metrics import FIGURES
 from dgproto_algo.store.record import RunRecord, stored_spec
 
 
-def noise(
-    input_dir: Sequence[str], dataset: str | None, selection: str | None, spread: str
-) -> Figure:
-    wanted = [selection] if selection else ["swad", "iid"]
-    found = views(Report.of(input_dir, wanted, Style(spread)).rows)
-    noisy = {key: rows for key, rows in found.items() if any(r.setting.noise.rate for r in rows)}
-    datasets = sorted({name for name, _ in noisy if dataset in (None, name)})
-    if len(datasets) > 1:
-        raise UserError(f"choose a --dataset from {', '.join(datasets)}")
-    for key in ((name, selection) for name in datasets for selection in wanted):
-        if figure := plots.noise_figure(noisy.get(key, []), spread):
-            return figure
+def noise(report: Report, spread: str, no_notes: bool) -> Figure:
+    rows = _of_one_dataset(report.rows, lambda row: row.setting.noise.rate)
+    if figure := plots.noise_figure(rows, Style(spread).spread, not no_notes):
+        return figure
     raise UserError("no trial with label noise has finished on every held-out domain")
+
+
+def methods(report: Report, columns: Sequence[str], no_notes: bool) -> Figure:
+    if figure := plots.methods_figure(Pivot.of(report.rows, columns), not no_notes):
+        return figure
+    raise UserError("no trial has finished on every held-out domain")
+
+
+def differences(report: Report, no_notes: bool) -> Figure:
+    rows = _of_one_dataset(report.rows, lambda row: True)
+    if len({row.metric.removesuffix("_given") for row in rows}) > 1:
+        raise UserError("this figure shows one --metric")
+    if figure := plots.difference_figure(rows, not no_notes):
+        return figure
+    raise UserError(f"no method shares a whole trial with {report.baseline or 'ERM'}")
+
+
+def _of_one_dataset(rows: list[Row], is_drawn: Callable[[Row], object]) -> list[Row]:
+    if len({row.selection for row in rows}) > 1:
+        raise UserError("this figure shows one --selection")
+    if len(datasets := sorted({row.setting.dataset for row in rows if is_drawn(row)})) > 1:
+        raise UserError(f"choose a --dataset from {', '.join(datasets)}")
+    return [row for row in rows if row.setting.dataset in datasets]
 
 
 def curves(runs: Sequence[str]) -> Figure:

@@ -35,7 +35,9 @@ def cells(capsys, source):
 
 
 def figures(rows, keep=lambda row: True):
-    return [[row[key] for key in FIGURES] for row in rows if keep(row)]
+    """That release gave a sweep on one domain empty cells for the others, and no average."""
+    filled = [row for row in rows if row["n"] and not row["is_average"]]
+    return [[row[key] for key in FIGURES] for row in filled if keep(row)]
 
 
 def test_its_runs_file_and_its_folders_give_its_tables(released, capsys):
@@ -44,7 +46,7 @@ def test_its_runs_file_and_its_folders_give_its_tables(released, capsys):
         expected, lambda row: row["selection"] != "oracle"
     )
     found = cells(capsys, released)  # the runs file stands in for the stopped run
-    assert len(found) > 100
+    assert len(figures(found)) > 20
     assert figures(found, lambda row: row["selection"] != "oracle") == figures(
         expected, lambda row: row["selection"] != "oracle"
     )

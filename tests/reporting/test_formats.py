@@ -64,12 +64,50 @@ def test_html_is_one_file_in_which_names_stay_text(runs, capsys):
     parser.handle_data = texts.append
     parser.feed(render(runs, capsys, "--format", "html"))
     assert set(NAMES) < set(texts) and not {"script", "link"} & {tag for tag, _ in tags}
-    assert [a["src"][:14] for tag, a in tags if tag == "img"] == ["data:image/png"] * 2
+    assert {a["src"][:14] for tag, a in tags if tag == "img"} == {"data:image/png"}
+
+
+@pytest.mark.slow
+def test_the_pages_controls_show_one_view_at_a_time(runs, capsys, tmp_path):
+    playwright = pytest.importorskip("playwright.sync_api")
+    render(runs, capsys, "--output", str(tmp_path / "report.html"), "--methods", "ERM")
+    with playwright.sync_playwright() as driver:
+        try:
+            browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
+        except playwright.Error:
+            pytest.skip("needs Chromium")
+        page = browser.new_page(viewport={"width": 700, "height": 900})
+        page.goto((tmp_path / "report.html").as_uri())
+        assert page.locator("h2:visible").inner_text().startswith("OOD accuracy on Debug28")
+        assert page.locator("img:visible").count() == 1
+        page.locator("select").nth(1).select_option(label="40% symmetric")
+        assert "40.0 ± 0.0" in page.locator("table:visible").inner_text()
+        page.locator("select").nth(3).select_option(label="ID accuracy")
+        assert "90.0 ± 0.0" in page.locator("table:visible").inner_text()
+        assert page.evaluate("document.documentElement.scrollWidth") <= 700
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
-@pytest.mark.parametrize("words", [[], ["--table", "6", "--paper"]])
+@pytest.mark.parametrize(
+    "words",
+    [
+        [],
+        ["--table", "6", "--paper"],
+        [
+            "--columns",
+            "noise",
+            "domain",
+            "--baseline",
+            "best",
+            "--caption",
+            NAMES[0],
+            "--rename",
+            "ERM",
+            NAMES[1],
+        ],
+    ],
+)
 def test_latex_compiles(runs, capsys, tmp_path, words):
     render(runs, capsys, "--output", str(tmp_path / "t.tex"), *words)
     command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "t.tex"]
@@ -87,7 +125,17 @@ def test_the_stand_in_takes_domainbeds_flags(runs, capsys):
 
 @pytest.mark.parametrize(
     ("words", "cause"),
-    [(["--paper"], "needs --table"), (["--table", "1"], "Table 1"), (["--spread", "sd"], "'std'")],
+    [
+        (["--baseline", "EMR"], "did you mean 'ERM'"),
+        (["--methods", "GCE"], "unknown method"),
+        (["--rename", "Ours", "A"], "unknown name"),
+        (["--rename", "ERM", "ProtoCollab"], "same cell"),
+        (["--latex", "--label", "a}b"], "--label may"),
+        (["--format", "csv", "--caption", "A"], "no effect"),
+        (["--paper"], "needs --table"),
+        (["--table", "1"], "Table 1"),
+        (["--spread", "sd"], "'std'"),
+    ],
 )
 def test_mistakes_are_named(runs, capsys, words, cause):
     assert main(["collect", "--input_dir", str(runs), *words]) == 2

@@ -5,25 +5,25 @@ import re
 import pytest
 
 from dgproto_algo.store.folder import read_lines
-from experiments import published, results_page
+from experiments import results_page
 from sweeps import plan
 from sweeps.grid import load_grid
 
-FILES = sorted(published.RESULTS.glob("*.runs.jsonl*"))
+FILES = sorted(results_page.ROOT.glob("experiments/*.runs.jsonl*"))
 CIFAR = [{"manifest": ["cifar10n.csv"], "label_column": name} for name in ("aggregate", "worst")]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", results_page.PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", results_page.pages(), ids=lambda page: page.name)
 def test_the_tables_are_made_from_the_runs(page):
-    assert page.read_text("utf-8") == results_page.page(page), "run `make docs`"
+    assert page.read_text("utf-8") == results_page.page(page, with_figures=False), "run `make docs`"
 
 
 def test_the_readme_has_no_other_figures():
     text = re.sub(
         r"<!-- `make docs`.*?<!-- end -->|```.*?```",
         "",
-        results_page.PAGES[0].read_text("utf-8"),
+        (results_page.ROOT / "README.md").read_text("utf-8"),
         flags=re.DOTALL,
     )
     assert set(re.findall(r"\d+\.\d+", text)) <= {"2.11", "2.14", "3.11"}  # of torch and Python
