@@ -1,8 +1,10 @@
 """How accurate a head is in a new domain, although that domain's labels are partly wrong too."""
 
+import dataclasses
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dgproto_algo.detection.noise_model import NoiseModel, anchor_counts
@@ -45,6 +47,18 @@ def true_classes(examples: Examples) -> Tensor:
         model.fit(dependence=0)
         found[own] = model.posterior()
     return found
+
+
+def despite_fixes(examples: Examples, unfixed: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the labels to estimate from, and their :func:`true_classes`.
+
+    A fix that the detector would suggest may have been accepted unseen, and would then only make
+    the detector sure of itself. So it is undone. A fix against the detector is taken to be right.
+    """
+    truth = true_classes(dataclasses.replace(examples, labels=unfixed))
+    is_news = (examples.labels != unfixed) & (examples.labels != truth.argmax(dim=1))
+    truth[is_news] = F.one_hot(examples.labels[is_news], examples.num_classes).float()
+    return torch.where(is_news, examples.labels, unfixed), truth
 
 
 def estimate(predicted: Tensor, labels: Tensor, truth: Tensor, units: Tensor) -> dict[str, float]:

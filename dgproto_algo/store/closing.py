@@ -13,6 +13,7 @@ _TITLES = {
 _AS_NEW = "Accuracy in % in each domain, of a model that was trained without that domain"
 _ONE_DOMAIN = "Cross-validated accuracy in %. One domain cannot show how much lower another's is"
 _LEGEND = "Agreement is with the given labels. The estimate allows for those that are wrong."
+_AFTER_FIXES = "Fixes that the audit suggests do not count here, as they are no independent check."
 
 
 def closing_text(record: RunRecord) -> str:
@@ -24,7 +25,8 @@ def closing_text(record: RunRecord) -> str:
         parts.append(_accuracies(record, selections))
     if report := summary.get("generalization"):
         heading = _AS_NEW if len(summary["domains"]) > 1 else _ONE_DOMAIN
-        parts.append("\n".join([heading, _trust_table(report), _LEGEND]))
+        legend = [_LEGEND, _AFTER_FIXES] if record.spec.fixes else [_LEGEND]
+        parts.append("\n".join([heading, _trust_table(report), *legend]))
     return "\n".join(["\n\n".join(parts), *(f"Note: {said}." for said in record.caveats)])
 
 

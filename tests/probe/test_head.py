@@ -10,7 +10,13 @@ from torch.testing import assert_close
 
 from dgproto_algo.probe.calibration import familiarity, fitted_scales, reference_of
 from dgproto_algo.probe.head import Examples, Ridge, fit_head
-from dgproto_algo.probe.trust import UNTESTED, estimate, predictions_as_new, true_classes
+from dgproto_algo.probe.trust import (
+    UNTESTED,
+    despite_fixes,
+    estimate,
+    predictions_as_new,
+    true_classes,
+)
 from dgproto_algo.store.metrics import effective_count, interval
 from tests.detection.support import clusters, corrupted
 
@@ -98,6 +104,14 @@ def test_the_estimate_is_near_the_true_accuracy_where_the_agreement_is_not(kind)
     accuracy = (predicted == truth).float().mean().item()
     assert found["agreement"] < accuracy - 0.2
     assert found["low"] < accuracy < found["high"] and abs(found["accuracy"] - accuracy) < 0.05
+
+
+def test_only_a_fix_against_the_detector_counts():
+    x, truth, domains = clusters([60] * 3)
+    given, fixed = truth.clone(), truth.clone()
+    given[0], fixed[1] = 1, 2
+    labels, found = despite_fixes(examples(x, fixed, domains), given)
+    assert labels[:3].tolist() == [1, 2, 0] and found[:3].argmax(dim=1).tolist() == [0, 2, 0]
 
 
 def test_a_bad_model_gets_a_low_estimate():

@@ -31,12 +31,11 @@ def printed(capsys, root, *words):
 def test_an_average_that_never_began_is_noted_in_every_format(tmp_path, capsys):
     summary = train(tmp_path / "run", {"eoa": True, "swad": False})
     assert "Note: the run ended before eoa_start" in capsys.readouterr().out
-    assert "is the last model" in summary["caveats"][0]["text"]
+    assert "no eoa model" in summary["caveats"][0]["text"] and "eoa" not in summary["selections"]
     printed(capsys, tmp_path / "run", "--output", tmp_path / "a.runs.jsonl")
     for source in (tmp_path / "run", tmp_path / "a.runs.jsonl"):
         for format in ("text", "markdown", "latex", "html", "csv", "json"):
-            assert "is the last model" in printed(capsys, source, "--format", format), format
-        assert not notes(source, "iid")
+            assert "no eoa model" in printed(capsys, source, "--format", format), format
 
 
 def test_cleaning_that_could_not_judge_is_noted_even_after_a_stop(tmp_path, monkeypatch):

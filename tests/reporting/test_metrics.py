@@ -54,7 +54,7 @@ def test_tables_from_summaries_from_older_runs_logits_and_from_a_runs_file(runs,
     for file in older.glob("*/summary.json"):
         summary = json.loads(file.read_text())
         for name, chosen in summary["selections"].items():
-            new = ("balanced_acc", "worst_acc", "by_class")
+            new = ("balanced_acc", "worst_acc", "by_class", "images")
             summary["selections"][name] = {k: v for k, v in chosen.items() if not k.endswith(new)}
         file.write_text(json.dumps(summary))
     saved = tmp_path / "saved.runs.jsonl"

@@ -156,6 +156,8 @@ def test_an_audit_keeps_the_callers_index_and_its_rows_are_fixes(fitted, tmp_pat
     assert set(found.index[found.flagged]) == {f"row {i}" for i in range(0, 180, 5)}
     run = dg.train(table, fixes=found.suggested[found.flagged], output_dir=tmp_path, **FITTED)
     assert run.summary["cleaning"]["rounds"][0]["flagged"] == 0
+    before = fitted[0].summary["generalization"]["art"]  # the audit's own fixes prove nothing
+    assert run.summary["generalization"]["art"] == pytest.approx(before, abs=0.02)
 
 
 def test_a_fix_may_name_a_new_class(folders, tmp_path):

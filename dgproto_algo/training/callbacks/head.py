@@ -14,7 +14,7 @@ from dgproto_algo.data.splits import training_images
 from dgproto_algo.errors import UserError
 from dgproto_algo.hparams.spec import FLAG, Hparam, Hparams
 from dgproto_algo.probe.head import FOLDS, Examples, Head, fit_head
-from dgproto_algo.probe.trust import UNTESTED, estimate, predictions_as_new, true_classes
+from dgproto_algo.probe.trust import UNTESTED, despite_fixes, estimate, predictions_as_new
 from dgproto_algo.progress import progress_bar
 from dgproto_algo.spec.registry import register_callback
 from dgproto_algo.store.folder import Record
@@ -119,13 +119,18 @@ class FitHead(Callback):
                 predicted[is_source] = predictions_as_new(sources, is_trained, cleans, advance)
                 if (predicted == UNTESTED).any():
                     caveat("images of a class that no other domain teaches are not tested as new")
-            truth = true_classes(examples)
+            unfixed = examples.labels
+            if data.unfixed is not None:
+                before = data.unfixed[images]
+                is_fixed = (before != data.labels[images]) & (before >= 0)
+                unfixed = torch.from_numpy(np.where(is_fixed, before, unfixed))
+            labels, truth = despite_fixes(examples, unfixed)
             bar.update(folds + 1 - bar.n)
         if data.true_labels is not None:
             known = torch.from_numpy(data.true_labels[images])
             truth[known >= 0] = F.one_hot(known[known >= 0], len(data.classes)).float()
         return {
-            name: estimate(predicted[own], examples.labels[own], truth[own], examples.units[own])
+            name: estimate(predicted[own], labels[own], truth[own], examples.units[own])
             for env, name in enumerate(data.domains)
             if (own := (examples.domains == env) & (predicted != UNTESTED)).any()
         }
