@@ -33,8 +33,8 @@ def report_rows(small: Small) -> Iterator[dict[str, Any]]:
     """Yield each site's entry of the trust report, beside the accuracy on the true labels."""
     examples = examples_of(small, small.labels)
     everything = torch.ones_like(small.labels, dtype=torch.bool)
-    predicted = predictions_as_new(examples, everything, cleans=True, advance=lambda: None)
     truth = true_classes(examples)
+    predicted = predictions_as_new(examples, truth, everything, cleans=True, advance=lambda: None)
     for site in small.sites.unique():
         own = (small.sites == site) & (predicted != UNTESTED)
         found = estimate(predicted[own], small.labels[own], truth[own], examples.units[own])

@@ -25,6 +25,7 @@ _SUFFIXES = {
     "html": ".html",
     "runs": ".runs.jsonl",
 }
+_NO_TEXT = (".pdf", ".png", ".svg", ".jpg", ".xlsx", ".xls", ".docx", ".parquet")
 FACETS = ("dataset", "noise", "selection", "metric", "domain")
 _TABLES = ("text", "markdown", "latex")
 # The formats on which each flag has an effect.
@@ -132,6 +133,11 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"--output: the folder {output.parent} does not exist")
     name = output.name.lower().removesuffix(".gz") if output else ""
     format = args.format or next((f for f, end in _SUFFIXES.items() if name.endswith(end)), "text")
+    if not args.format and name.endswith(_NO_TEXT):
+        raise UserError(
+            f"--output: collect writes {', '.join(_SUFFIXES.values())}; "
+            "for a PDF compile the .tex, and for a figure use dgproto plot"
+        )
     _check(args, format)
     style = Style(args.spread, (2 if args.table else 1) if args.digits is None else args.digits)
     names = [each.name for each in dataclasses.fields(Layout) if vars(args).get(each.name)]

@@ -34,7 +34,8 @@ def with_fixes(data: DomainData, file: Path, base: Path) -> DomainData:
     paths = rows.path.map(lambda path: _composed(relative_path(path, base)))
     rows["image"] = rows.path.map(images).fillna(paths.map(images))
     rows = rows[~(rows.image.isna() & paths.isin(map(_composed, data.left_out)))]
-    refuse_rows(rows, rows.image.isna(), f"a fix matches no image below {base}", "path")
+    advice = "; if you have deleted those files, delete their rows too"
+    refuse_rows(rows, rows.image.isna(), f"a fix matches no image below {base}", "path", advice)
     whole = {name.removesuffix(".0"): number for number, name in enumerate(data.classes)}
     classes = whole | _by_spelling(data.classes) | {"": -1}
     classes.setdefault(UNLABELLED, -1)
@@ -49,7 +50,7 @@ def with_fixes(data: DomainData, file: Path, base: Path) -> DomainData:
     labels[list(fixes)] = list(fixes.values())
     changed = np.flatnonzero(labels != data.labels)
     if not len(changed):
-        warn(f"{file} changes no label and drops no image")
+        warn("the fixes change no label and drop no image")
     digest = hashlib.sha256(ascii((data.fingerprint, changed.tolist())).encode() + labels.tobytes())
     fixed = dataclasses.replace(
         data,
@@ -63,7 +64,7 @@ def with_fixes(data: DomainData, file: Path, base: Path) -> DomainData:
     )
     for name, span in zip(data.domains, data.spans, strict=True):
         if not fixed.kept[span].any():
-            raise UserError(f"{file} drops every image of {name}")
+            raise UserError(f"the fixes drop every image of {name}")
     return fixed
 
 
@@ -78,13 +79,16 @@ def as_path_and_label(
         return next((each for each in found if each.map(_is_name, "ignore").all()), None)
 
     paths = column(fixes, "path", path_column or "image")
-    if paths is None and isinstance(dataset, pd.DataFrame):
+    is_by_index = paths is None
+    if is_by_index and isinstance(dataset, pd.DataFrame):
         if not (dataset.index.is_unique and fixes.index.isin(dataset.index).all()):
             raise UserError("fixes without a column path need the dataset's index, without repeats")
         paths = column(dataset.loc[fixes.index], path_column or "path", "image")
     labels = column(fixes, label_column, "label")
     if paths is None or labels is None:
         raise UserError("fixes needs the columns path and label, as in the table of dg.audit")
+    if is_by_index and labels.isna().any():
+        raise UserError('some fixes have no label; write "" to drop an image, or use dropna()')
     return pd.DataFrame({"path": paths.array, "label": labels.array})
 
 

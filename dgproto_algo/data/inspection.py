@@ -48,6 +48,8 @@ def reading_report(data: DomainData, splits: Splits | None = None, most: int = 3
         for env, (name, size) in enumerate(zip(data.domains, data.sizes, strict=True))
     ]
     how = "made by each run"
+    if splits and not any(len(splits.parts[part]) for part in splits.of_sources("val")):
+        how = "no image is set aside for validation"
     if data.splits is not None:
         counts = zip(np.bincount(data.splits), SPLITS, strict=False)
         how = f"as given ({', '.join(f'{count:,} {name}' for count, name in counts if count)})"

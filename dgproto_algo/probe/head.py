@@ -26,6 +26,7 @@ class Examples:
         copies: the same number for the copies of one image.
         units: the same number for images that no split may part: copies, and a user's groups.
         names: the weight ``[C, D]`` of a zero-shot classifier, if there is one.
+        fixed: marks the labels that a fix gave, which cleaning leaves alone.
     """
 
     features: Tensor
@@ -35,23 +36,32 @@ class Examples:
     units: Tensor
     num_classes: int
     names: Tensor | None = None
+    fixed: Tensor | None = None
 
     def __getitem__(self, chosen: Tensor) -> Self:
-        columns = ("features", "labels", "domains", "copies", "units")
-        return dataclasses.replace(self, **{name: getattr(self, name)[chosen] for name in columns})
+        keys = ("features", "labels", "domains", "copies", "units", "fixed")
+        columns = {key: each[chosen] for key in keys if (each := getattr(self, key)) is not None}
+        return dataclasses.replace(self, **columns)
 
     def posterior(self) -> Posterior:
         outside = None if self.names is None else self.features @ self.names.T
         return infer(self.features, self.labels, self.num_classes, self.units, self.copies, outside)
 
     def folds(self) -> list[tuple[Tensor, Tensor]]:
-        """Return masks of what to train and to test on: by domain or, if there is one, by unit."""
-        domains, numbers = self.domains.unique(return_inverse=True)
-        if len(domains) == 1:
-            units, numbers = self.units.unique(return_inverse=True)
-            numbers = shuffled(len(units))[numbers]
-        tests = [numbers % FOLDS == fold for fold in range(FOLDS)]
-        pairs = [(~torch.isin(self.units, self.units[test]), test) for test in tests if test.any()]
+        """Return masks of what to train and to test on: by domain or, if there is one, by unit.
+
+        A domain that shares its units with most other images is tested a part at a time.
+        """
+        units, numbers = self.units.unique(return_inverse=True)
+        by_unit = shuffled(len(units))[numbers] % FOLDS
+        by_domain = self.domains.unique(return_inverse=True)[1] % FOLDS
+        pairs = []
+        for own in (by_domain == fold for fold in by_domain.unique()):
+            others = own if own.all() else ~own
+            is_shared = torch.isin(self.units[others], self.units[own]).float().mean() > 0.5
+            tests = [own & (by_unit == fold) for fold in by_unit[own].unique()]
+            for test in tests if is_shared else [own]:
+                pairs.append((others & ~torch.isin(self.units, self.units[test]), test))
         return [(train, test) for train, test in pairs if len(self.labels[train].unique()) > 1]
 
 
@@ -120,11 +130,14 @@ def fit_head(examples: Examples, cleans: bool, who: str | None = None) -> Head:
 
 
 def _targets(examples: Examples, cleans: bool, who: str | None) -> tuple[Tensor, Flags | None]:
-    """Return the probabilities of each true class, but the label itself where a guard keeps it."""
+    """Return the probabilities of each true class, or the label that a fix or a guard keeps."""
     given = F.one_hot(examples.labels, examples.num_classes).float()
     if not cleans:
         return given, None
     posterior = examples.posterior()
     flags = flag(posterior, examples.labels, examples.domains, who)
     is_kept = ((flags.score > 0.5) & ~flags.flagged) | (not posterior.informative)
+    if examples.fixed is not None:
+        is_kept |= examples.fixed
+        flags = dataclasses.replace(flags, flagged=flags.flagged & ~examples.fixed)
     return torch.where(is_kept[:, None], given, posterior.probabilities), flags

@@ -16,17 +16,23 @@ CONTESTED_SHARE = 0.4
 
 
 def predictions_as_new(
-    examples: Examples, is_trained: Tensor, cleans: bool, advance: Callable[[], object]
+    examples: Examples,
+    truth: Tensor,
+    is_trained: Tensor,
+    cleans: bool,
+    advance: Callable[[], object],
 ) -> Tensor:
     """Predict each image's class ``[N]`` by all of :func:`fit_head`, run without its domain.
 
-    An image of a class that only its own domain has is ``UNTESTED``.
+    An image of a class that only its own domain has is ``UNTESTED``. That goes by ``truth``, from
+    :func:`true_classes`, since a few wrong labels elsewhere teach no class.
     """
     predicted = torch.full_like(examples.labels, UNTESTED)
+    likely = torch.where(truth.amax(dim=1) > 0.5, truth.argmax(dim=1), examples.labels)
     for others, test in examples.folds():
         training = examples[others & is_trained]
         if len(training.labels.unique()) > 1:
-            test = test & torch.isin(examples.labels, training.labels)
+            test = test & torch.isin(likely, likely[others & is_trained])
             predicted[test] = fit_head(training, cleans).logits(examples.features[test]).argmax(1)
         advance()
     return predicted
@@ -69,15 +75,16 @@ def estimate(predicted: Tensor, labels: Tensor, truth: Tensor, units: Tensor) ->
     # A label that is wrong at the rate ρ is worth (1 - ρ C / (C - 1))² right ones.
     rate = 1 - truth.gather(1, labels[:, None]).mean().item()
     count = effective_count(units.numpy()) * max(1 - rate * classes / (classes - 1), 0) ** 2
-    # Where most images of a predicted class bear one other label, that label may as well be right.
+    # Where most images of a predicted class bear one other label, either may be right.
     cells = predicted * classes + labels
     shares = cells.bincount()[cells] / predicted.bincount()[predicted]
     is_contested = ~agrees & (shares > CONTESTED_SHARE)
     least = right.masked_fill(is_contested, 0).mean().item()
+    most = right.masked_fill(is_contested, 1).mean().item()
     return {
         "images": len(labels),
         "agreement": agrees.double().mean().item(),
         "accuracy": accuracy,
         "low": interval(least, count)[0],
-        "high": interval(accuracy, count)[1],
+        "high": interval(most, count)[1],
     }

@@ -121,6 +121,12 @@ def _follows(setting: Setting, spec: RunSpec, hparams: Mapping[str, Any]) -> boo
     )
 
 
+def in_full(name: str, rows: list[Row]) -> str:
+    """Users call a recipe's row as they call the recipe."""
+    longer = f"{name} recipe"
+    return longer if any(_begins(row.name, longer) for row in rows) else name
+
+
 def rename(rows: list[Row], names: Mapping[str, str]) -> None:
     """Give methods, datasets and domains the user's names. Methods may merge, but no two cells."""
     known = dict.fromkeys(text for r in rows for text in (r.name, r.task, *r.headings.values()))

@@ -86,14 +86,19 @@ class Report:
                 "metric": METRICS.index(row.metric),
             }
         naming.name_rows(rows)
-        naming.rename(rows, names := dict(rename or {}))
+        names = {naming.in_full(old, rows): new for old, new in (rename or {}).items()}
+        methods = [naming.in_full(name, rows) for name in methods]
+        baseline = baseline and naming.in_full(baseline, rows)
+        naming.rename(rows, names)
+        before = [row.name for row in rows]
         for kind, asked in (("dataset", datasets), ("method", methods)):
             rows = naming.chosen(rows, kind, [names.get(name, name) for name in asked])
         rows.sort(key=row_order)
         if baseline is not None:
             baseline = names.get(baseline, baseline)
-            if any(row.name == f"{baseline} recipe" for row in rows):
-                baseline += " recipe"
+            is_left_out = not any(is_called(row.name, baseline, True) for row in rows)
+            if is_left_out and any(is_called(name, baseline, True) for name in before):
+                raise UserError(f"the baseline {baseline} is not among --methods or --dataset")
             _add_comparisons(rows, baseline)
         return cls(found, rows, baseline)
 

@@ -62,6 +62,8 @@ def refuse_another(stored: RunSpec, spec: RunSpec) -> None:
         calls = [f'dg.same_code("{old}", "{new}")' for old, new in found.values()]
         advice += f" or, if the edit changes no result, add {' and '.join(calls)} to your code"
         advice += " (the values of the globals that it uses count as code)"
+    if list(found) == ["the data's fingerprint"]:
+        texts = [f"its images or labels have changed since, so {texts[0]}"]
     raise UserError(f"{spec.output_dir} holds a different run ({some(texts, 3)}); {advice}")
 
 

@@ -19,10 +19,15 @@ _AFTER_FIXES = "Fixes that the audit suggests do not count here, as they are no 
 def closing_text(record: RunRecord) -> str:
     summary, parts = record.summary, []
     selections = record.with_all_figures().selections
-    if "generalization" in summary:
+    if is_fitted := "generalization" in summary:
         selections = {"last": selections["last"]}  # the only model
     if any(found[key] is not None for found in selections.values() for key in _columns(selections)):
-        parts.append(_accuracies(record, selections))
+        parts.append(
+            _accuracies(record, selections, {"last": "the head"} if is_fitted else _TITLES)
+        )
+    if is_fitted and "cleaning" in summary:
+        count = summary["cleaning"]["rounds"][-1]["relabelled"]
+        parts.append(f"Labels that cleaning changed: {count:,}; dgproto suspects lists them")
     if report := summary.get("generalization"):
         heading = _AS_NEW if len(summary["domains"]) > 1 else _ONE_DOMAIN
         legend = [_LEGEND, _AFTER_FIXES] if record.spec.fixes else [_LEGEND]
@@ -38,13 +43,13 @@ def _columns(selections: dict[str, Record]) -> dict[str, str]:
     return columns
 
 
-def _accuracies(record: RunRecord, selections: dict[str, Record]) -> str:
+def _accuracies(record: RunRecord, selections: dict[str, Record], titles: dict[str, str]) -> str:
     columns = _columns(selections)
     rows = [["selection", "", "steps", *columns.values()]]
     for name, found in selections.items():
         steps = "-".join(map(str, found.get("steps", [found.get("step", "")])))
         texts = ["-" if found[key] is None else f"{100 * found[key]:.2f}" for key in columns]
-        rows.append([name, _TITLES.get(name, ""), steps, *texts])
+        rows.append([name, titles.get(name, ""), steps, *texts])
     counts = [found.get(key.replace("_acc", "_images")) for key in columns]
     rows.append(["images", "", "", *(f"{count:,}" if count else "-" for count in counts)])
     held_out = [record.summary["domains"][env] for env in record.spec.test_envs or ()]

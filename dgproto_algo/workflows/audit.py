@@ -100,8 +100,20 @@ def _audit(
     table = findings.table.reset_index(drop=True)
     if data.index is not None:
         table.index = data.index[images[findings.table.index]]
+        table = _with_callers_labels(table, dataset, flags.get("label_column"))
     table.attrs = summary
     return table
+
+
+def _with_callers_labels(table: pd.DataFrame, dataset: Any, column: str | None) -> pd.DataFrame:
+    """Classes have names, but numbers or booleans must equal those in the caller's own table."""
+    given = dataset.get(column or "label") if isinstance(dataset, pd.DataFrame) else None
+    if given is None:
+        return table
+    values = {str(value).strip(): value for value in given.dropna().unique()}
+    values = {name.removesuffix(".0"): value for name, value in values.items()} | values
+    columns = ("label", "suggested")
+    return table.assign(**{c: [values.get(name, name) for name in table[c]] for c in columns})
 
 
 def features_of(dataset: Any = None, **flags: Any) -> Extracted:

@@ -90,8 +90,12 @@ class TrainedModel(nn.Module):
     def predict(self, images: Source | Iterable[Source], top_k: int = 1) -> pd.DataFrame:
         """Return the rows of ``dgproto predict`` for files, folders or PIL images.
 
-        A Series of them keeps its index.
+        A Series of them keeps its index, as does a DataFrame with a column ``path``.
         """
+        if isinstance(images, pd.DataFrame):
+            if "path" not in images:
+                raise UserError("predict needs a column path; or pass the column of the images")
+            images = images["path"]
         given = [images] if isinstance(images, str | os.PathLike | Image.Image) else list(images)
         sources: list[Any] = []
         for each in given:

@@ -1,5 +1,7 @@
 """The fitted head and its report against slow references, and against known true labels."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -28,7 +30,8 @@ def examples(features, labels, domains, units=None):
 
 
 def as_new(data):
-    return predictions_as_new(data, torch.ones_like(data.labels).bool(), True, lambda: None)
+    everything = torch.ones_like(data.labels).bool()
+    return predictions_as_new(data, true_classes(data), everything, True, lambda: None)
 
 
 @pytest.mark.parametrize(("count", "penalty"), [(10, 0.1), (200, 3.0)])
@@ -89,10 +92,36 @@ def test_a_domains_own_labels_do_not_reach_its_predictions():
     assert torch.equal(first, second)
 
 
-def test_a_class_of_one_domain_is_not_tested():
-    x, labels, domains = clusters([30] * 3)
-    predicted = as_new(examples(x, labels, domains.masked_fill(labels == 2, 0)))
-    assert torch.equal(predicted == UNTESTED, labels == 2)
+def test_groups_that_span_every_domain_leave_images_to_train_on():
+    domains, units = torch.arange(300) % 3, torch.arange(300) // 15
+    folds = examples(torch.zeros(300, 2), torch.arange(300) % 2, domains, units).folds()
+    assert (sum(test.long() for _, test in folds) == 1).all()
+    for train, test in folds:
+        assert train.sum() == 160 and not torch.isin(units[train], units[test]).any()
+        assert not torch.isin(domains[train], domains[test]).any()
+
+
+@pytest.mark.parametrize("strays", [0, 2])
+def test_a_class_of_one_domain_is_not_tested_even_if_its_name_strays_elsewhere(strays):
+    x, truth, domains = clusters([30] * 3)
+    domains, labels = domains.masked_fill(truth == 2, 0), truth.clone()
+    labels[(domains == 1).nonzero()[:strays]] = 2
+    assert torch.equal(as_new(examples(x, labels, domains)) == UNTESTED, truth == 2)
+
+
+def test_cleaning_leaves_a_fixed_label_alone():
+    x, labels, domains = clusters([40] * 3)
+    labels[:2] = 1
+    data = dataclasses.replace(examples(x, labels, domains), fixed=torch.arange(120) == 0)
+    assert fit_head(data, True).flags.flagged.nonzero().tolist() == [[1]]
+
+
+def test_a_contested_class_widens_the_interval_both_ways():
+    predicted = torch.arange(400) % 4
+    labels = predicted.masked_fill(predicted == 0, 1)
+    for truth, accuracy in ((labels, 0.75), (predicted, 1)):
+        found = estimate(predicted, labels, F.one_hot(truth, 4).float(), torch.arange(400))
+        assert found["low"] < 0.75 and (found["accuracy"], found["high"]) == (accuracy, 1)
 
 
 @pytest.mark.parametrize("kind", ["symm_exc", "pair"])

@@ -46,6 +46,21 @@ def test_methods_are_named_ordered_and_bold_with_clean_labels_first(runs, capsys
     ]
 
 
+def test_a_recipe_is_renamed_by_its_own_name(runs, capsys):
+    words = "--columns dataset noise --methods robust GCE --rename robust Ours --baseline robust"
+    assert [line[0] for line in grid(capsys, runs, *words.split())[1:3]] == ["Ours", "GCE"]
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [("--methods ERM --baseline GCE", "not among --methods"), ("--output t.pdf", "compile")],
+)
+def test_what_cannot_be_shown_is_refused(words, said, runs, capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    assert main(["collect", "--input_dir", str(runs), *words.split()]) == 2
+    assert said in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
 def test_one_latex_table_spans_datasets(runs, capsys):
     words = "--columns dataset noise --dataset Debug28 Debug224 --latex --fragment --label tab:x"
     text = printed(capsys, runs, *words.split(), "--caption", "50% & more")

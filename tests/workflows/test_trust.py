@@ -73,6 +73,7 @@ def test_predict_takes_paths_and_knows_what_it_does_not_know(fitted, tmp_path):
     model, files = fitted[0].model, fitted[1].path[::7]
     found = model.predict(files, top_k=2)
     assert list(found) == ["path", "label", "confidence", "label_2", "confidence_2", "unknown"]
+    assert model.predict(fitted[1][::7], top_k=2).equals(found)
     assert found.index.equals(files.index) and (found.unknown < 0.5).mean() > 0.9
     assert list(found.label) == [path.split("/")[-2] for path in files]
     assert (found.confidence > found.confidence_2).all()
@@ -158,6 +159,23 @@ def test_an_audit_keeps_the_callers_index_and_its_rows_are_fixes(fitted, tmp_pat
     assert run.summary["cleaning"]["rounds"][0]["flagged"] == 0
     before = fitted[0].summary["generalization"]["art"]  # the audit's own fixes prove nothing
     assert run.summary["generalization"]["art"] == pytest.approx(before, abs=0.02)
+
+
+def test_an_audit_gives_back_numbers_for_numbers(fitted):
+    table = fitted[1].assign(label=fitted[1].label.factorize()[0] * 10)
+    found = dg.audit(table, hparams=NETWORK)
+    assert found.label.sort_index().equals(table.label)
+    assert (found.suggested != found.label).equals(found.flagged)
+
+
+def test_a_missing_value_among_fixes_by_index_drops_no_image(fitted):
+    with pytest.raises(dg.UserError, match="dropna"):
+        dg.audit(fitted[1], fixes=fitted[1].label.where(fitted[1].index < 3), hparams=NETWORK)
+
+
+def test_other_images_are_named_as_the_cause_of_another_run(fitted):
+    with pytest.raises(dg.UserError, match="its images or labels have changed"):
+        dg.train(fitted[1][1:], output_dir=fitted[0].output_dir, **FITTED)
 
 
 def test_a_fix_may_name_a_new_class(folders, tmp_path):

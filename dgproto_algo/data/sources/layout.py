@@ -92,7 +92,7 @@ def layout_below(
         raise UserError(f"--given_splits: {unsplit[0]} is in no train, val or test folder")
     frame["split"] = frame.split.fillna(TRAIN).astype(int)
     if not keeps_splits and frame.split.any():
-        caveat("pooling the folders of the splits; the run makes its own")
+        caveat("pooling the folders of the splits")
     if not (flags.given_splits or (keeps_splits and frame.split.any())):
         del frame["split"]
     used = set(frame.path.tolist())

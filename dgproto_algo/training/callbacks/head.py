@@ -5,15 +5,16 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from dgproto_algo.algorithms.base import check_finite
 from dgproto_algo.caveats import caveat
 from dgproto_algo.data.dataset import Indices
 from dgproto_algo.data.given import units_of
 from dgproto_algo.data.splits import training_images
-from dgproto_algo.errors import UserError
+from dgproto_algo.errors import UserError, some
 from dgproto_algo.hparams.spec import FLAG, Hparam, Hparams
-from dgproto_algo.probe.head import FOLDS, Examples, Head, fit_head
+from dgproto_algo.probe.head import Examples, Head, fit_head
 from dgproto_algo.probe.trust import UNTESTED, despite_fixes, estimate, predictions_as_new
 from dgproto_algo.progress import progress_bar
 from dgproto_algo.spec.registry import register_callback
@@ -57,6 +58,10 @@ class FitHead(Callback):
             examples = self._examples(self.run.splits.of_sources("in"))
             self.trainer.print(f"Fitting the head to {len(examples.labels):,} images")
             self.head = fit_head(examples, self.hparams["clean_labels"], who="the cleaning")
+            predicted = self.head.logits(examples.features).argmax(dim=1).tolist()
+            if lost := sorted({*examples.labels.tolist()} - {*predicted}):
+                names = some([self.run.data.classes[label] for label in lost])
+                caveat("the model gives some classes to none of its own images", f": {names}")
         return self.head
 
     def _examples(self, parts: list[tuple[int, str]]) -> Examples:
@@ -78,6 +83,9 @@ class FitHead(Callback):
             units=torch.from_numpy(units_of(copies, data.groups)[images]),
             num_classes=len(data.classes),
             names=backbone_of(self.model).zero_shot(data.classes, self.hparams),
+            fixed=None
+            if data.unfixed is None
+            else torch.tensor(data.unfixed != data.labels)[images],
         )
 
     def _images(self, parts: list[tuple[int, str]]) -> Indices:
@@ -104,33 +112,38 @@ class FitHead(Callback):
         is_source = torch.from_numpy(~data.in_domains(splits.held_out)[images])
         is_trained = torch.from_numpy(np.isin(images, training_images(splits)))[is_source]
         predicted = head.logits(examples.features).argmax(dim=1)
-        folds = min(len(splits.sources), FOLDS) if len(splits.sources) > 1 else FOLDS
-        with progress_bar("Testing each domain as new", folds + 1, "fit") as bar:
-
-            def advance() -> None:
-                self.trainer.stop.check()
-                bar.update()
-
-            if len(splits.sources) == 1 and splits.held_out:
-                predicted[is_source] = UNTESTED
-            else:
-                cleans = self.hparams["clean_labels"]
-                sources = examples[is_source]
-                predicted[is_source] = predictions_as_new(sources, is_trained, cleans, advance)
-                if (predicted == UNTESTED).any():
-                    caveat("images of a class that no other domain teaches are not tested as new")
-            unfixed = examples.labels
-            if data.unfixed is not None:
-                before = data.unfixed[images]
-                is_fixed = (before != data.labels[images]) & (before >= 0)
-                unfixed = torch.from_numpy(np.where(is_fixed, before, unfixed))
-            labels, truth = despite_fixes(examples, unfixed)
-            bar.update(folds + 1 - bar.n)
-        if data.true_labels is not None:
-            known = torch.from_numpy(data.true_labels[images])
-            truth[known >= 0] = F.one_hot(known[known >= 0], len(data.classes)).float()
+        labels, truth = self._truth(examples, images)
+        if len(splits.sources) == 1 and splits.held_out:
+            predicted[is_source] = UNTESTED
+        else:
+            predicted[is_source] = self._as_new(examples[is_source], truth[is_source], is_trained)
         return {
             name: estimate(predicted[own], labels[own], truth[own], examples.units[own])
             for env, name in enumerate(data.domains)
             if (own := (examples.domains == env) & (predicted != UNTESTED)).any()
         }
+
+    def _truth(self, examples: Examples, images: Indices) -> tuple[Tensor, Tensor]:
+        data, unfixed = self.run.data, examples.labels
+        if data.unfixed is not None:
+            before = data.unfixed[images]
+            is_fixed = (before != data.labels[images]) & (before >= 0)
+            unfixed = torch.from_numpy(np.where(is_fixed, before, unfixed))
+        labels, truth = despite_fixes(examples, unfixed)
+        if data.true_labels is not None:
+            known = torch.from_numpy(data.true_labels[images])
+            truth[known >= 0] = F.one_hot(known[known >= 0], len(data.classes)).float()
+        return labels, truth
+
+    def _as_new(self, sources: Examples, truth: Tensor, is_trained: Tensor) -> Tensor:
+        with progress_bar("Testing each domain as new", len(sources.folds()), "fit") as bar:
+
+            def advance() -> None:
+                self.trainer.stop.check()
+                bar.update()
+
+            cleans = self.hparams["clean_labels"]
+            predicted = predictions_as_new(sources, truth, is_trained, cleans, advance)
+        if (predicted == UNTESTED).any():
+            caveat("images of a class that no other domain teaches are not tested as new")
+        return predicted
