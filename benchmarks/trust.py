@@ -41,7 +41,7 @@ def report_rows(small: Small) -> Iterator[dict[str, Any]]:
         yield found | {"pool": small.pool, "true": (predicted == small.truth)[own].numpy().mean()}
 
 
-def model_row(small: Small) -> dict[str, Any]:
+def model_row(small: Small, foreign: Tensor) -> dict[str, Any]:
     """Train on all sites but the last, and test on its true labels."""
     new = small.sites == small.sites.max()
     x, y, row = small.features[new], small.truth[new], dict[str, Any](pool=small.pool)
@@ -49,7 +49,19 @@ def model_row(small: Small) -> dict[str, Any]:
         head = fit_head(examples_of(small, labels)[~new], cleans=True)
         row[name] = (head.logits(x).argmax(dim=1) == y).numpy().mean()
         row[f"{name} baseline"] = (baseline(small, labels, new) == y.numpy()).mean()
-    return row | doubts(head, x, y, small.strangers)
+    row |= doubts(head, x, y, small.strangers)
+    row["foreign over a half"] = doubts(head, x, y, foreign)["strangers over a half"]
+    test = new & (torch.arange(len(new)) % 2 == 0)
+    head = fit_head(examples_of(small, small.labels)[~test], cleans=True)
+    seen = doubts(head, small.features[test], small.truth[test], small.strangers)
+    return row | {"auroc at a known site": seen["auroc"]}
+
+
+def foreign_to(small: Small, drawn: list[Small]) -> Tensor:
+    """Office-31 has no class in common with the other two sources."""
+    is_office = small.pool == "Office-31"
+    others = (each.features for each in drawn if (each.pool == "Office-31") != is_office)
+    return next(others)
 
 
 def baseline(small: Small, labels: Tensor, new: Tensor) -> Any:
@@ -101,14 +113,16 @@ def figures(sites: pd.DataFrame, models: pd.DataFrame) -> dict[str, str]:
         "Accuracy from noisy labels / logistic regression's": against("noisy"),
         "Expected calibration error": f"{mean['ece']:.3f}",
         "AUROC of `unknown`": f"{mean['auroc']:.3f}",
+        "The same, if half of that site trained too": f"{mean['auroc at a known site']:.3f}",
         "Known images over a half": f"{mean['known over a half']:.1%}",
         "Images of other classes over a half": f"{mean['strangers over a half']:.0%}",
+        "Images of another dataset over a half": f"{mean['foreign over a half']:.0%}",
     }
 
 
 def table(drawn: list[Small]) -> str:
     sites = pd.DataFrame([row for small in drawn for row in report_rows(small)])
-    models = pd.DataFrame(map(model_row, drawn))
+    models = pd.DataFrame(model_row(small, foreign_to(small, drawn)) for small in drawn)
     columns = {"All": figures(sites, models)}
     for pool, own in models.groupby("pool", sort=False):
         columns[str(pool)] = figures(sites[sites.pool == pool], own)
@@ -122,6 +136,8 @@ def main() -> None:
     parser.add_argument("--half", choices=HALVES, default=HALVES[0])
     parser.add_argument("--datasets", type=int, default=30, help="in that half")
     args = parser.parse_args()
+    if not (args.office and (args.data_dir or args.cifar)):
+        parser.error("give --office, and --data_dir or --cifar")
     backbone = STRONG_BACKBONE["backbone"]
     pools = [pool_of(name, *each, backbone) for name, each in samples(args, POOL_SIZES).items()]
     print(table(list(datasets(pools, args.half, args.datasets))))

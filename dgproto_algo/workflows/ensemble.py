@@ -112,8 +112,10 @@ def _checked_members(folders: Sequence[RunFolder], selection: str) -> list[RunRe
         if member.members:
             raise UserError(f"{path} is not a finished run of dgproto train, but an ensemble")
         if selection not in member.selections:
+            is_short = selection == "eoa" and spec.hparams["eoa"]
+            how = "past eoa_start" if is_short else f"with {selection}: true"
             raise UserError(
-                f"{path} has no {selection} model; train it with {selection}: true, or pass "
+                f"{path} has no {selection} model; train it {how}, or pass "
                 f"--selection {' or '.join(member.selections)}"
             )
         first = (members or [member])[0].spec

@@ -330,7 +330,7 @@ def test_slurms_warning_signal_saves_and_hands_back_a_job_that_resumes(unbroken,
 
 def test_an_ensemble_follows_its_retrained_members(tmp_path, monkeypatch, capsys):
     def run(command):
-        short = ["--steps", "20", "--hparams", '{"batch_size": 8, "eoa_start": 100}']
+        short = ["--steps", "20", "--hparams", '{"batch_size": 8, "eoa_start": 10}']
         assert main(words(command, tmp_path, "--jobs", "1", *short)) == 0
         return capsys.readouterr().out
 
@@ -351,9 +351,9 @@ def test_an_ensemble_follows_its_retrained_members(tmp_path, monkeypatch, capsys
     assert "0 of 1 ensembles scored" in run("status")
     assert "retrained" in " ".join(ensembles_row().caveats)
     output = run("launch")
-    assert "1 of 1 ensembles scored" in output and "Note: the run ended before eoa_start" in output
+    assert "1 of 1 ensembles scored" in output
     logits = [load_file(member / "logits.safetensors") for member in members]
     right = (logits[0]["eoa/1/in"] + logits[1]["eoa/1/in"]).argmax(1) == logits[0]["labels/1/in"]
     new = ensembles_row()
     assert new.mean == pytest.approx(100 * right.mean()) != old.mean
-    assert len(new.caveats) == 1 and "is the last model" in new.caveats[0]
+    assert not new.caveats

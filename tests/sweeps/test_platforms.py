@@ -19,20 +19,21 @@ for name in ("SIGKILL", "SIGUSR1", "SIGUSR2", "SIGHUP"):
     delattr(signal, name)
 sys.modules.update(fcntl=None, resource=None)
 sys.platform = "win32"
-from dgproto_algo.data import cache
+from dgproto_algo.data import feature_cache
 from sweeps import launch, task, worker
 from sweeps.launchers import Options, local
 assert worker._start_server() is None
 assert local.slots(Options(output_dir=".", device="cpu"))
 assert task._cause(-signal.SIGTERM, "") == "killed by SIGTERM"
-print(cache.shared_rows(pathlib.Path("cache/features/a"), (3,), lambda indices: indices).shape)
+ones = lambda images, advance: numpy.ones((len(images), 3), "float32")
+print(feature_cache.shared_rows(pathlib.Path("cache/features/a"), "xy", (3,), ones).shape)
 """
 
 
 @pytest.mark.slow
 def test_the_cache_and_the_pool_need_nothing_that_windows_lacks(tmp_path):
     result = python("-c", AS_ON_WINDOWS, cwd=tmp_path, env={"PYTHONPATH": ROOT})
-    assert result.stdout.endswith("(3,)\n")
+    assert result.stdout.endswith("(2, 3)\n")
 
 
 def cluster(now, at_most):

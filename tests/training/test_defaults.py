@@ -82,13 +82,13 @@ def test_fixes_to_the_tests_alone_leave_the_accuracy_on_given_labels(folders, tm
     )
 
 
-def test_adapters_in_a_frozen_backbone_train_as_without_the_cache(folders, tmp_path, capsys):
+def test_adapters_in_a_frozen_backbone_train_as_without_the_cache(folders, tmp_path):
     network = {"backbone": "test_vit", "pretrained": False, "image_size": 32}
     options = {"dataset": "Folders", "data_dir": folders, "steps": 3}
     options |= {"plugin": EXAMPLES / "lora.py", "algorithm": "LoRA"}
     hparams = network | {"data_augmentation": False}
-    train(tmp_path / "cached", hparams, **options)
-    assert "for each image, cached in" in capsys.readouterr().out  # the stem's output
+    train(tmp_path / "cached", hparams, cache_dir=tmp_path / "cache", **options)
+    assert list((tmp_path / "cache").glob("*features*"))  # the stem's output
     train(tmp_path / "plain", hparams, no_cache=True, **options)
     cached, plain = (dg.load_model(tmp_path / name).state_dict() for name in ("cached", "plain"))
     adapters = [weight for name, weight in cached.items() if name.endswith(".up")]

@@ -198,8 +198,8 @@ def test_those_that_need_indices_refuse_domainbeds_batches(name):
 def test_two_networks_train_alike_on_cached_features(name, stage, tmp_path):
     options = {"dataset": "Folders", "data_dir": write_folders(tmp_path / "d"), "algorithm": name}
     hparams = NOISE | {"freeze_until": stage, "data_augmentation": False}
-    train(tmp_path / "a", hparams, **options)
+    train(tmp_path / "a", hparams, cache_dir=tmp_path / "cache", **options)
     train(tmp_path / "b", hparams, no_cache=True, **options)
-    assert "cached in" in (tmp_path / "a" / "out.txt").read_text()
+    assert list((tmp_path / "cache").glob("*features*"))
     a, b = ([row["val_loss"] for row in read_lines(tmp_path / run / "curve.jsonl")] for run in "ab")
     assert a == pytest.approx(b, rel=1e-4)
