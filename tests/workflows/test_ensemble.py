@@ -22,6 +22,7 @@ def runs(tmp_path_factory):
         train(root / str(seed), EOA, seed=seed, steps=15, checkpoint_freq=7)
     train(root / "other trial", EOA, seed=3, trial_seed=1, steps=3)
     train(root / "plain", seed=4, steps=1)
+    train(root / "short", {"eoa": True}, seed=5, steps=1)
     return root
 
 
@@ -46,7 +47,8 @@ def test_the_ensemble_sums_the_averaged_models_logits(runs, tmp_path):
     ("names", "output", "cause"),
     [
         (["0", "other trial"], "new", "differ in --trial_seed"),
-        (["0", "plain"], "new", "no eoa model"),
+        (["0", "plain"], "new", "no eoa model; train it with eoa: true"),
+        (["0", "short"], "new", "no eoa model; train it past eoa_start"),
         (["0", "0"], "new", "repeats"),
         (["0", "missing"], "new", "not a finished run"),
         (["0"], "new", "at least two"),
