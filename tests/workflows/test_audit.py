@@ -200,4 +200,4 @@ def test_a_grid_compares_before_and_after(data, tmp_path, capsys, monkeypatch):
     words = flags(data_dir=data, output_dir=tmp_path / "out", device="cpu", jobs=1)
     assert sweeps(["launch", str(tmp_path / "grid.json"), *words]) == 0
     output = capsys.readouterr()
-    assert "2 done" in output.out and "changes no label" in output.err
+    assert "2 done" in output.out and "change no label" in output.err

@@ -106,6 +106,7 @@ def decide(page, keys):
 
 
 def download(page, act=None):
+    page.wait_for_timeout(100)  # Chromium drops a page's eleventh download within a second
     with page.expect_download() as started:
         act() if act else page.evaluate("document.getElementById('export').click()")
     return started.value.path()
