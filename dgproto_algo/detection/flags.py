@@ -70,6 +70,12 @@ def flag(posterior: Posterior, labels: Tensor, domains: Tensor, who: str | None)
         flagged.zero_()
         if who:
             caveat(f"{who} flagged nothing: the features tell too little to judge by")
+    elif who and 2 * flagged.sum() < (score > 0.5).sum():
+        caveat(
+            f"{who} flagged under half of the labels that look wrong, so that no class or domain "
+            "loses too many",
+            f"; a class keeps at least {MIN_CLASS_SIZE} images. Go by the scores to see the rest",
+        )
     if who and posterior.heeds_outside is False:
         caveat(f"{who} ignored the class names or probabilities: the labels do not bear them out")
     if who and flagged.any() and not posterior.heeds_outside and has_rival(posterior, labels):
