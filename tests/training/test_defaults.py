@@ -88,7 +88,7 @@ def test_adapters_in_a_frozen_backbone_train_as_without_the_cache(folders, tmp_p
     options |= {"plugin": EXAMPLES / "lora.py", "algorithm": "LoRA"}
     hparams = network | {"data_augmentation": False}
     train(tmp_path / "cached", hparams, cache_dir=tmp_path / "cache", **options)
-    assert list((tmp_path / "cache").glob("*features*"))  # the stem's output
+    assert list(tmp_path.glob("cache/features/*/" + "?" * 16))  # the stem's output
     train(tmp_path / "plain", hparams, no_cache=True, **options)
     cached, plain = (dg.load_model(tmp_path / name).state_dict() for name in ("cached", "plain"))
     adapters = [weight for name, weight in cached.items() if name.endswith(".up")]

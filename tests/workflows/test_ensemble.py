@@ -60,6 +60,14 @@ def test_unsound_ensembles_are_refused(runs, names, output, cause, capsys):
     assert cause in capsys.readouterr().err
 
 
+def test_an_ensemble_has_its_members_caveats_on_that_selection(runs, tmp_path):
+    for selection, count in (("swad", 1), ("eoa", 0)):
+        words = ["--selection", selection, "--output_dir", str(tmp_path / selection)]
+        assert main(["ensemble", str(runs / "0"), str(runs / "1"), *words]) == 0
+        caveats = json.loads((tmp_path / selection / "summary.json").read_text())["caveats"]
+        assert sum("no valley" in each["text"] for each in caveats) == count
+
+
 def test_members_must_share_their_transition_matrix(tmp_path, capsys):
     for shift in (1, 2):
         matrix = 0.75 * torch.eye(10) + 0.25 * torch.eye(10).roll(shift, dims=1)

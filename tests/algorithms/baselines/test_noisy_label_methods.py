@@ -200,6 +200,6 @@ def test_two_networks_train_alike_on_cached_features(name, stage, tmp_path):
     hparams = NOISE | {"freeze_until": stage, "data_augmentation": False}
     train(tmp_path / "a", hparams, cache_dir=tmp_path / "cache", **options)
     train(tmp_path / "b", hparams, no_cache=True, **options)
-    assert list((tmp_path / "cache").glob("*features*"))
+    assert list(tmp_path.glob("cache/features/*/" + "?" * 16))
     a, b = ([row["val_loss"] for row in read_lines(tmp_path / run / "curve.jsonl")] for run in "ab")
     assert a == pytest.approx(b, rel=1e-4)
