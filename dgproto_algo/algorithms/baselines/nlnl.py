@@ -2,12 +2,13 @@
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from dgproto_algo.algorithms.base import Terms, joined
 from dgproto_algo.algorithms.baselines.phases import Phased
 from dgproto_algo.algorithms.batch import Batch
 from dgproto_algo.algorithms.losses import masked_mean, negative_labels, negative_learning_losses
-from dgproto_algo.hparams.spec import BELOW_ONE, Hparam, integer, uniform
+from dgproto_algo.hparams.spec import BELOW_ONE, FLAG, Hparam, integer, uniform
 from dgproto_algo.spec.registry import register_algorithm
 
 
@@ -27,7 +28,22 @@ class NLNL(Phased):
                uniform(0.3, 0.7)),
         Hparam("nlnl_negatives", 1, integer(1, 1000),
                "NLNL: negative labels for each image. Many classes need more than one."),
+        Hparam("nlnl_class_weights", False, FLAG,
+               "NLNL: weigh images by their label's inverse frequency, as the authors' code does."),
     )  # fmt: skip
+    label_counts: Tensor
+
+    def build(self) -> None:
+        super().build()
+        if self.hparams["nlnl_class_weights"]:
+            self.register_buffer("label_counts", torch.zeros(self.num_classes, dtype=torch.int64))
+
+    def label_weights(self, y: Tensor) -> Tensor:
+        """Return the commonest label's count over each label's own, in the batches so far."""
+        if not self.hparams["nlnl_class_weights"]:
+            return torch.ones_like(y)
+        self.label_counts.index_add_(0, y, torch.ones_like(y))
+        return self.label_counts.max() / self.label_counts[y]
 
     def objective(self, minibatches: Batch) -> Terms:
         x, y = joined(minibatches)
@@ -38,5 +54,8 @@ class NLNL(Phased):
         confidence, phase = (-positive.detach()).exp(), 3 * self.steps_taken // self.num_steps
         likely = (confidence > 1 / self.num_classes) | (phase == 0)
         kept = torch.where(phase < 2, likely, confidence > self.hparams["nlnl_gamma"])
-        loss = masked_mean(torch.where(phase < 2, negative, positive), kept)
+        weights = self.label_weights(y)
+        loss = torch.where(
+            phase < 2, masked_mean(weights * negative, kept), masked_mean(positive, weights * kept)
+        )
         return {"loss": loss, "kept": kept.float().mean()}

@@ -109,6 +109,23 @@ def test_nlnl_has_three_phases(step, phase, monkeypatch):
     assert_same_loss(model, sum(losses) / len(losses))
 
 
+@pytest.mark.parametrize("step", [0, 200])
+def test_nlnl_weighs_images_by_the_labels_seen_so_far(step, monkeypatch):
+    model = build("NLNL", nlnl_class_weights=True, nlnl_gamma=0.0)
+    monkeypatch.setattr(nlnl, "negative_labels", lambda y, classes: (y + 1) % 5)
+    model.steps_taken.fill_(step)
+    model.objective(Batch([(X[:3], torch.tensor([2, 2, 4]))]))
+    seen = [2, 2, 4, *Y.tolist()]
+    weights = torch.tensor([max(map(seen.count, seen)) / seen.count(c) for c in range(5)]).double()
+    logits = model.predict(X)
+    if step:
+        expected = F.cross_entropy(logits, Y, weight=weights)
+    else:
+        expected = F.nll_loss(weights[Y, None] * (1 - logits.softmax(dim=1)).log(), (Y + 1) % 5)
+    assert len(weights[Y].unique()) > 1
+    assert_same_loss(model, expected, rtol=1e-6, atol=1e-6)
+
+
 @pytest.mark.parametrize(("step", "kept"), [(0, 10), (15, 8), (30, 6), (299, 6)])
 def test_coteaching_swaps_the_small_loss_images(step, kept):
     model = build("CoTeaching", forget_rate=0.4, forget_ramp=0.1)
