@@ -29,7 +29,8 @@ _PROTOCOLS = ("each", "pairs", "single_source", "none")
 class Block:
     """The product of datasets, algorithms, hyper-parameters, held-out domains and trials.
 
-    ``flags`` are those of ``dgproto train`` that all its runs share.
+    ``flags`` are those of ``dgproto train`` that all its runs share. With ``by_recipe``, the grid
+    names no algorithm, and the recipe may take another than ERM.
     """
 
     datasets: list[str]
@@ -46,6 +47,7 @@ class Block:
     ensemble: int = 1
     flags: dict[str, Any] = field(default_factory=dict)
     plugins: list[str] = field(default_factory=list)
+    by_recipe: bool = False
 
     def __post_init__(self) -> None:
         for name, least in _LEAST.items():
@@ -74,7 +76,8 @@ class Block:
         ]
 
 
-_BLOCK_KEYS = [member.name for member in dataclasses.fields(Block) if member.name != "flags"]
+_DERIVED = ("flags", "by_recipe")
+_BLOCK_KEYS = [key.name for key in dataclasses.fields(Block) if key.name not in _DERIVED]
 _OF_A_GRID = (Role.DATA, Role.SOURCE, Role.SHARED, Role.OUTPUT)
 _FLAG_KEYS = [name for name, flag in FLAGS.items() if flag.role in _OF_A_GRID and name != "dataset"]
 _FILE_KEYS = ("format", "description", "include", "runs")
@@ -187,6 +190,7 @@ def _listed(key: str, value: Any) -> Any:
 
 def _block(values: dict[str, Any], folder: Path) -> Block:
     """Files are named from the grid's own ``folder``."""
+    by_recipe = "algorithms" not in values
     if "recipe" in values:
         check_recipe(values["recipe"])
         values = {"algorithms": ["ERM"]} | values
@@ -206,7 +210,7 @@ def _block(values: dict[str, Any], folder: Path) -> Block:
     values["search"] = {key: Range.of(key, table) for key, table in values["search"].items()}
     given = {key: values.pop(key) for key in _FLAG_KEYS if key in values}
     flags = {k: FLAGS[k].rule.check(k, value) for k, value in given.items() if value is not None}
-    return Block(**values, flags=flags)
+    return Block(**values, flags=flags, by_recipe=by_recipe)
 
 
 def _texts(key: str, values: dict[str, Any]) -> list[str]:

@@ -194,7 +194,7 @@ def _expand(block: Block, flags: Mapping[str, Any], overrides: Hparams) -> Itera
             ranges = {key: within for key, within in block.search.items() if key not in fixed}
             hparams |= drawn(ranges, hparams, algorithm, dataset, hparams_seed, trial)
             spec = resolve_run(
-                algorithm,
+                None if block.by_recipe else algorithm,
                 block.recipe,
                 first_recipe=first_recipe,
                 hparams=_without(foreign[algorithm], block, hparams),

@@ -28,6 +28,9 @@ class Recipe:
 BY_STEPS = Recipe(
     {"clean_labels": True, "clean_action": "relabel", "eoa": True, "swad_loss": "error"}
 )
+_FINE_TUNING = Recipe(
+    {**BY_STEPS.hparams, "clean_backbone": STRONG_BACKBONE["backbone"]}, {"algorithm": "GCE"}
+)
 _HEAD_BY_STEPS = Recipe(
     STRONG_BACKBONE | FROZEN | {"lr": 2e-3, "weight_decay": 0.03, **BY_STEPS.hparams},
     {"steps": 501},
@@ -43,9 +46,9 @@ _NAMED_BY_STEPS, _NAMED_HEAD = (
     Recipe({**each.hparams, **LANGUAGE_BACKBONE}, each.flags)
     for each in (_HEAD_BY_STEPS, FITTED_HEAD)
 )
-# The forms: any for a backbone that trains, then for a head that takes steps, and for a fitted one.
+# The forms: any for the user's own backbone, then for a head that takes steps, and a fitted one.
 RECIPES: dict[str, tuple[Recipe, ...]] = {
-    "robust": (BY_STEPS, _HEAD_BY_STEPS, FITTED_HEAD),
+    "robust": (BY_STEPS, _FINE_TUNING, _HEAD_BY_STEPS, FITTED_HEAD),
     "language": (_NAMED_BY_STEPS, _NAMED_HEAD),
 }
 
@@ -66,10 +69,23 @@ def recipe_for(
     *by_steps, head_by_steps, fitted_head = RECIPES[name]
     if flags.get("steps") == 0:
         return fitted_head
-    if by_steps and (keeps_backbone or overrides.keys() & _NAME_A_BACKBONE):
-        return by_steps[0]
+    if by_steps and keeps_backbone:
+        return BY_STEPS
+    if by_steps and overrides.keys() & _NAME_A_BACKBONE:
+        return _FINE_TUNING if _takes_outside_features(overrides) else BY_STEPS
     is_scheduled = flags.get("steps") or flags.get("checkpoint_freq") or flags.get("hparams_seed")
     is_erm = flags.get("algorithm") in (None, "ERM")
     if is_scheduled or not is_erm or overrides.keys() - KEYS_WITHOUT_STEPS:
         return head_by_steps
     return fitted_head
+
+
+def _takes_outside_features(overrides: Hparams) -> bool:
+    """Published weights that train would memorise wrong labels, so frozen ones check those.
+
+    A user's own weights may know the data better, and a run from scratch wants no outside help.
+    """
+    is_published = overrides.get("pretrained", True) and not overrides.get("weights")
+    if not is_published or overrides.get("backbone") in ("mnist_cnn", "digits_cnn"):
+        return False
+    return overrides.get("freeze_until") != "all" and "clean_rounds" not in overrides

@@ -2,6 +2,7 @@ import pytest
 
 import dgproto_algo as dg
 from dgproto_algo.cli.main import main
+from dgproto_algo.spec.idle import refuse_idle
 from dgproto_algo.workflows.train import resolve_run
 from sweeps.grid import load_grid
 from sweeps.plan import make_plan
@@ -54,3 +55,36 @@ def test_the_recipe_takes_the_form_that_leaves_every_setting_its_effect(given, b
     spec = resolve_run(recipe="robust", dataset="Folders", data_dir="photos", **given)
     assert (spec.hparams["backbone"], spec.steps) == (backbone, steps)
     assert spec.hparams["fit_head"] == (not steps)
+
+
+@pytest.mark.parametrize(
+    ("hparams", "given", "algorithm", "checks_by_dinov2"),
+    [
+        ({}, {}, "GCE", True),
+        ({"freeze_until": "layer3"}, {}, "GCE", True),
+        ({}, {"algorithm": "ERM"}, "ERM", True),
+        ({"clean_backbone": None}, {}, "GCE", False),
+        ({"clean_rounds": 2}, {}, "ERM", False),
+        ({"freeze_until": "all"}, {}, "ERM", False),
+        ({"pretrained": False}, {}, "ERM", False),
+        ({"weights": "mine.pth"}, {}, "ERM", False),
+        ({}, {"first_recipe": True}, "ERM", False),
+    ],
+)
+def test_fine_tuning_takes_a_robust_loss_and_frozen_features(
+    hparams, given, algorithm, checks_by_dinov2
+):
+    hparams = {"backbone": "resnet18.tv_in1k"} | hparams
+    spec = resolve_run(recipe="robust", dataset="PACS", hparams=hparams, **given)
+    assert spec.algorithm == algorithm
+    assert spec.hparams["clean_backbone"] == ("facebook/dinov2-small" if checks_by_dinov2 else None)
+    refuse_idle([spec])
+
+
+@pytest.mark.parametrize(("line", "algorithm"), [("", "GCE"), ('algorithms = "ERM"', "ERM")])
+def test_a_grid_leaves_the_algorithm_to_the_recipe_unless_it_names_one(line, algorithm, tmp_path):
+    text = f'datasets = "Folders"\nrecipe = "robust"\nhparams.resnet18 = true\n{line}'
+    (tmp_path / "grid.toml").write_text(text)
+    flags = {"data_dir": write_folders(tmp_path / "data")}
+    jobs = make_plan(load_grid(str(tmp_path / "grid.toml")), flags, {}).jobs.values()
+    assert {job.spec.algorithm for job in jobs} == {algorithm}

@@ -180,3 +180,20 @@ def test_another_backbone_checks_the_labels_once_whatever_the_run_trains(tmp_pat
         for seed in (0, 1)
     )
     assert first == second and len(first["rounds"]) == 1 and first["f1"] > 0.8
+
+
+def test_cleaning_leaves_a_fixed_label_alone(tmp_path):
+    data = write_folders(tmp_path / "data", domains=("art", "photo"), per_class=25)
+    first, second = sorted((data / "photo").iterdir())[:2]
+    files = sorted(first.iterdir())[:5]
+    rows = [f"{file.relative_to(data)},{second.name}" for file in files]
+    (tmp_path / "fixes.csv").write_text("\n".join(["path,label", *rows]))
+    hparams = {"clean_labels": True, "clean_backbone": "digits_cnn"}
+    options = {"dataset": "Folders", "data_dir": data}
+    fixed = train(tmp_path / "fixed", hparams, fixes=tmp_path / "fixes.csv", **options)
+    for file in files:
+        file.rename(second / f"moved-{file.name}")
+    moved = train(tmp_path / "moved", hparams, **options)
+    flagged = [summary["cleaning"]["rounds"][0]["flagged"] for summary in (fixed, moved)]
+    assert flagged[0] == 0 < flagged[1]
+    assert fixed["revisions"] == moved["revisions"] | {"fixes": [2]}

@@ -61,7 +61,7 @@ def flag_training_labels(
 ) -> Flags:
     """Flag the source domains' training labels, as the run sees them, by their images' features.
 
-    ``names`` is a zero-shot classifier for those features.
+    ``names`` is a zero-shot classifier for those features. A label that a fix gave stands.
     """
     check_finite({"the model that checks the labels": features.mean().item()})
     splits, data = run.splits, run.data
@@ -71,7 +71,11 @@ def flag_training_labels(
     labels = torch.from_numpy(splits.labels[images])
     copies = None if data.originals is None else torch.from_numpy(data.originals[images])
     outside = None if names is None else features @ names.T
-    return detect(features, labels, domains, len(data.classes), groups, copies, outside)
+    flags = detect(features, labels, domains, len(data.classes), groups, copies, outside)
+    if data.unfixed is None or run.spec.first_rules:
+        return flags
+    is_fixed = torch.from_numpy(data.unfixed != data.labels)[images]
+    return dataclasses.replace(flags, flagged=flags.flagged & ~is_fixed)
 
 
 def against_truth(run: Run, flags: Flags) -> Record:
