@@ -6,7 +6,7 @@ import warnings
 
 import numpy as np
 
-from dgproto_algo.reporting import plots
+from dgproto_algo.reporting import drawing, run_plots
 from dgproto_algo.text import aligned
 from tests.support import train
 
@@ -30,8 +30,8 @@ def test_columns_line_up_in_any_script():
 
 
 def test_letters_that_no_font_has_give_one_plain_warning(tmp_path, capsys):
-    figure = plots.contact_sheet(np.zeros((2, 4, 4, 3), np.uint8), ["猫", "\U00013000"], "写真")
+    figure = run_plots.contact_sheet(np.zeros((2, 4, 4, 3), np.uint8), ["猫", "\U00013000"], "写真")
     with warnings.catch_warnings(action="error"):
-        plots.save(figure, tmp_path / "sheet.png")
+        drawing.save(figure, tmp_path / "sheet.png")
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("warning: the figure's fonts lack") and "\U00013000" in line

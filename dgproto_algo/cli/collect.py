@@ -126,7 +126,7 @@ def _check(args: argparse.Namespace, format: str) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from dgproto_algo.reporting.report import Layout
-    from dgproto_algo.reporting.tables import Style
+    from dgproto_algo.reporting.style import Style
 
     output = Path(args.output).expanduser() if args.output else None
     if output and not output.parent.is_dir():

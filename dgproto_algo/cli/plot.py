@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
     if getattr(args, "max_images", 1) < 1:
         raise UserError("--max_images must be at least 1")
 
-    from dgproto_algo.reporting import plots
+    from dgproto_algo.reporting import drawing
     from dgproto_algo.workflows import plot
 
     options = {k: value for k, value in vars(args).items() if k not in ("kind", "output", "plugin")}
@@ -65,5 +65,5 @@ def run(args: argparse.Namespace) -> None:
         options["report"] = selected(
             args, options.get("columns", ["metric"] if args.kind == "noise" else [])
         )
-    plots.save(getattr(plot, args.kind)(**options), output)
+    drawing.save(getattr(plot, args.kind)(**options), output)
     print(f"Saved {output}")

@@ -8,7 +8,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 
-from dgproto_algo.reporting.tables import Table
+from dgproto_algo.reporting.style import Table
 from dgproto_algo.text import aligned
 
 _LATEX_SIGNS = {sign: f"\\{sign}" for sign in "&%$#_{}"} | {

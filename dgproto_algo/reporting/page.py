@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 import jinja2
 from matplotlib.figure import Figure
 
-from dgproto_algo.reporting import plots
+from dgproto_algo.reporting import drawing, plots
 from dgproto_algo.reporting.cells import Row, noise_order
 from dgproto_algo.reporting.naming import noise_title
 from dgproto_algo.reporting.pivot import Pivot, pivot_tables
 from dgproto_algo.reporting.selection import SELECTIONS, grouped
-from dgproto_algo.reporting.tables import Style, Table, ablation_tables, domain_table, noise_table
+from dgproto_algo.reporting.style import Style, Table
+from dgproto_algo.reporting.tables import ablation_tables, domain_table, noise_table
 
 _ALL = "All"
 
@@ -31,7 +32,7 @@ class View:
         """Yield each figure's description and data URL."""
         for description, figure in self.figures.items():
             if figure:
-                plots.save(figure, buffer := io.BytesIO(), "png")
+                drawing.save(figure, buffer := io.BytesIO(), "png")
                 data = base64.b64encode(buffer.getvalue()).decode()
                 yield description, f"data:image/png;base64,{data}"
 

@@ -8,17 +8,10 @@ from statistics import fmean
 from typing import NamedTuple
 
 from dgproto_algo.reporting.cells import Cell, Row, average_of
+from dgproto_algo.reporting.notes import marked, marks_explained, row_notes
 from dgproto_algo.reporting.selection import grouped
-from dgproto_algo.reporting.tables import (
-    ABSENT,
-    TERMS,
-    Style,
-    Table,
-    marked,
-    marks_explained,
-    row_notes,
-    term_marks,
-)
+from dgproto_algo.reporting.style import ABSENT, Style, Table
+from dgproto_algo.reporting.tables import TERMS, term_marks
 from dgproto_algo.spec.rows import Noise, Pairs, pairs_text
 
 TITLES = {

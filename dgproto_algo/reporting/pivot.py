@@ -6,18 +6,16 @@ from dataclasses import dataclass
 from dgproto_algo.reporting import paper
 from dgproto_algo.reporting.cells import Cell, Row, average_of, method_order, noise_order
 from dgproto_algo.reporting.naming import noise_title
-from dgproto_algo.reporting.selection import grouped
-from dgproto_algo.reporting.significance import BEST, Comparison, Contender, compare
-from dgproto_algo.reporting.tables import (
-    ABSENT,
-    Style,
-    Table,
+from dgproto_algo.reporting.notes import (
     comparison_explained,
     marked,
     marks_explained,
     row_notes,
     setting_notes,
 )
+from dgproto_algo.reporting.selection import grouped
+from dgproto_algo.reporting.significance import BEST, Comparison, Contender, compare
+from dgproto_algo.reporting.style import ABSENT, Style, Table
 
 FACETS = ("dataset", "noise", "selection", "metric", "domain")
 _SELECTIONS = {"iid": "best checkpoint", "swad": "SWAD", "eoa": "EoA", "last": "last step"}

@@ -15,7 +15,8 @@ from dgproto_algo.reporting.pivot import Pivot, pivot_tables
 from dgproto_algo.reporting.runs_file import runs_text
 from dgproto_algo.reporting.selection import SELECTIONS, grouped, select
 from dgproto_algo.reporting.significance import BEST, Contender, compare, is_called
-from dgproto_algo.reporting.tables import Style, Table, standard_tables
+from dgproto_algo.reporting.style import Style, Table
+from dgproto_algo.reporting.tables import standard_tables
 from dgproto_algo.reporting.tidy import as_csv, tidy_rows
 
 _WRITERS = {"text": formats.as_text, "markdown": formats.as_markdown, "latex": formats.as_latex}

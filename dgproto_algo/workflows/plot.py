@@ -6,11 +6,11 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from dgproto_algo.errors import UserError, some
-from dgproto_algo.reporting import plots
+from dgproto_algo.reporting import plots, run_plots
 from dgproto_algo.reporting.cells import Row
 from dgproto_algo.reporting.pivot import Pivot
 from dgproto_algo.reporting.report import Report
-from dgproto_algo.reporting.tables import Style
+from dgproto_algo.reporting.style import Style
 from dgproto_algo.spec.run import RunSpec
 from dgproto_algo.store.folder import RunFolder, read_lines
 from dgproto_algo.store.metrics import FIGURES
@@ -55,7 +55,7 @@ def curves(runs: Sequence[str]) -> Figure:
             raise UserError(f"{folder.path} has not reached a checkpoint yet")
         selections = RunRecord.read(folder).selections if folder.done.exists() else {}
         panels.append((_title(folder, spec), curve, selections))
-    return plots.curves_figure(panels)
+    return run_plots.curves_figure(panels)
 
 
 def confusion(runs: Sequence[str], split: str | None, selection: str | None) -> Figure:
@@ -73,7 +73,7 @@ def confusion(runs: Sequence[str], split: str | None, selection: str | None) -> 
             domains.append(record.summary["domains"][env])
     algorithms = some(dict.fromkeys(record.spec.algorithm for record in records))
     images = f"{split.upper()} images of {some(dict.fromkeys(domains), 4)}"
-    return plots.confusion_figure(counts, classes, f"{algorithms}, {selection} model\n{images}")
+    return run_plots.confusion_figure(counts, classes, f"{algorithms}, {selection} model\n{images}")
 
 
 def tsne(
@@ -93,7 +93,7 @@ def tsne(
         held_out = ", ".join(record.summary["domains"][env] for env in record.spec.test_envs or ())
         title = f"{_title(record.folder, record.spec)}\n{model.selection} model on {held_out}"
         panels.append((title, embedding.fit_transform(features), labels))
-    return plots.embedding_figure(panels, classes)
+    return run_plots.embedding_figure(panels, classes)
 
 
 def attention(
@@ -108,7 +108,7 @@ def attention(
     pixels = list(map(model.pixels, files))
     gates, probabilities = spatial_attention(model, np.stack(pixels))
     titles = [f"{model.classes[p.argmax()]} ({p.max():.0%})" for p in probabilities]
-    return plots.attention_figure(pixels, gates, titles)
+    return run_plots.attention_figure(pixels, gates, titles)
 
 
 def _with_the_same_classes(runs: Sequence[str]) -> tuple[list[RunRecord], list[str]]:

@@ -12,7 +12,7 @@ from dgproto_algo.data.splits import training_images
 from dgproto_algo.detection import Flags
 from dgproto_algo.errors import UserError, warn
 from dgproto_algo.isolation import isolated
-from dgproto_algo.reporting import plots
+from dgproto_algo.reporting import drawing, run_plots
 from dgproto_algo.store.folder import RunFolder
 from dgproto_algo.store.record import RunRecord
 from dgproto_algo.store.tensors import load_tensors
@@ -42,9 +42,9 @@ def list_suspects(
         output.write_csv(output.suspects, list(table.columns), rows)
         shown = table[:max_images]
         captions = [_caption(row) for _, row in shown.iterrows()]
-        figure = plots.contact_sheet(run.data.pixels[shown.index.to_numpy()], captions, _TITLE)
+        figure = run_plots.contact_sheet(run.data.pixels[shown.index.to_numpy()], captions, _TITLE)
         with output.replacing(output.contact_sheet) as partial:
-            plots.save(figure, partial)
+            drawing.save(figure, partial)
     print(f"Flagged {table.flagged.sum()} of {len(table)} training labels")
     if found := against_truth(run, flags):
         figures = [f"{k} {'undefined' if v is None else f'{v:.1%}'}" for k, v in found.items()]

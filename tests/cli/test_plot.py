@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 
 from dgproto_algo.cli.main import main
-from dgproto_algo.reporting import plots
+from dgproto_algo.reporting import drawing
 from dgproto_algo.store.folder import RunFolder
 from dgproto_algo.store.record import RunRecord
 from dgproto_algo.workflows.loading import load_model
@@ -23,8 +23,8 @@ def run(tmp_path_factory):
 @pytest.fixture
 def drawn(monkeypatch, tmp_path):
     """Return a function that runs `dgproto plot`, and returns the figure that it saved."""
-    figures, save = [], plots.save
-    monkeypatch.setattr(plots, "save", lambda f, path: figures.append(f) or save(f, path))
+    figures, save = [], drawing.save
+    monkeypatch.setattr(drawing, "save", lambda f, path: figures.append(f) or save(f, path))
 
     def draw(*words):
         assert main(["plot", *map(str, words), "--output", str(tmp_path / "figure.png")]) == 0

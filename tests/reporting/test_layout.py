@@ -6,7 +6,7 @@ import re
 import pytest
 
 from dgproto_algo.cli.main import main
-from dgproto_algo.reporting import plots
+from dgproto_algo.reporting import drawing
 from dgproto_algo.results import collect
 from dgproto_algo.workflows.train import resolve_run
 from tests.reporting.fakes import ours, whole_trial, write_run
@@ -148,6 +148,6 @@ def test_plots_show_what_the_tables_select(kind, points, tmp_path, monkeypatch):
         ours(tmp_path, hparams=noise | {"gce_q": 0.6}, algorithm="GCE", ood=0.99, val=0.8)
         ours(tmp_path, hparams=noise, algorithm="SCE")
     figures, words = [], ["--input_dir", str(tmp_path), "--tune", "gce_q"]
-    monkeypatch.setattr(plots, "save", lambda figure, path: figures.append(figure))
+    monkeypatch.setattr(drawing, "save", lambda figure, path: figures.append(figure))
     assert main(["plot", kind, *words, *["--baseline", "SCE"] * (kind == "differences")]) == 0
     assert list(figures[0].axes[0].lines[0].get_xydata().flat[: len(points)]) == points

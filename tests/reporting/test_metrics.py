@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 from sklearn.metrics import accuracy_score, balanced_accuracy_score, confusion_matrix, recall_score
 
 from dgproto_algo.cli.main import main
-from dgproto_algo.reporting import plots
+from dgproto_algo.reporting import run_plots
 from dgproto_algo.training.evaluation import Evaluator, Score
 from tests.support import read_lines, train
 
@@ -77,8 +77,8 @@ def test_tables_from_summaries_from_older_runs_logits_and_from_a_runs_file(runs,
 
 
 def test_the_confusion_matrix_adds_runs_up(runs, tmp_path, monkeypatch):
-    drawn, draw = [], plots.confusion_figure
-    monkeypatch.setattr(plots, "confusion_figure", lambda *a: drawn.append(a[0]) or draw(*a))
+    drawn, draw = [], run_plots.confusion_figure
+    monkeypatch.setattr(run_plots, "confusion_figure", lambda *a: drawn.append(a[0]) or draw(*a))
     words = [str(runs / "0"), str(runs / "1"), "--output", str(tmp_path / "confusion.png")]
     assert main(["plot", "confusion", *words, "--selection", "iid"]) == 0
     assert (drawn[0] == sum(confusion_matrix(*pairs(runs / n, "in")[0]) for n in "01")).all()
