@@ -39,6 +39,7 @@ def find_wrong_labels(
         None if groups is None else _numbered("groups", groups, len(x))[0],
         copies=_equal_rows(x),
         outside=None if probabilities is None else _logits(probabilities, names, len(x)),
+        who="the detector",
     )
     columns = {"score": flags.score.numpy(), "flagged": flags.flagged.numpy()}
     index = labels.index if isinstance(labels, pd.Series) else None

@@ -47,6 +47,7 @@ def detect(
     groups: Tensor | None = None,
     copies: Tensor | None = None,
     outside: Tensor | None = None,
+    who: str = "a round of cleaning",
 ) -> Flags:
     """Check ``labels`` ``[N]`` against ``features`` ``[N, D]``.
 
@@ -55,7 +56,7 @@ def detect(
     arguments alone, and no global random state is used.
     """
     posterior = infer(features, labels, num_classes, groups, copies, outside)
-    return flag(posterior, labels, domains, who="a round of cleaning")
+    return flag(posterior, labels, domains, who)
 
 
 def flag(posterior: Posterior, labels: Tensor, domains: Tensor, who: str | None) -> Flags:
@@ -76,7 +77,13 @@ def flag(posterior: Posterior, labels: Tensor, domains: Tensor, who: str | None)
             "loses too many",
             f"; a class keeps at least {MIN_CLASS_SIZE} images. Go by the scores to see the rest",
         )
-    if who and posterior.heeds_outside is False:
+    if who and posterior.is_disputed:
+        caveat(
+            f"{who} went by the labels, but the class names or probabilities are sure that most "
+            "are wrong; if they are right, the flags and accuracies are wrong too",
+            ". Look at a few images of each class",
+        )
+    elif who and posterior.heeds_outside is False:
         caveat(f"{who} ignored the class names or probabilities: the labels do not bear them out")
     if who and flagged.any() and not posterior.heeds_outside and has_rival(posterior, labels):
         caveat(

@@ -12,6 +12,7 @@ from dgproto_algo.detection.noise_model import NoiseModel, anchor_counts
 ENRICHED_SHARE = 2 / 3
 MIN_DEVIATIONS = 2
 MAX_WEIGHT = 150
+SURE = 0.9
 
 
 def are_credible(outside: Tensor, labels: Tensor) -> bool:
@@ -27,6 +28,12 @@ def are_credible(outside: Tensor, labels: Tensor) -> bool:
     is_enriched = (hits > by_chance)[sizes > 0]
     is_clear = hits.sum() > by_chance.sum() + MIN_DEVIATIONS * by_chance.sum().sqrt()
     return bool(is_clear and is_enriched.double().mean() >= ENRICHED_SHARE)
+
+
+def contradict(outside: Tensor, classes: Tensor) -> Tensor:
+    """Mark the images that they are sure belong elsewhere than in ``classes`` ``[N]``."""
+    confidence, predicted = outside.softmax(dim=1).max(dim=1)
+    return (confidence >= SURE) & (predicted != classes)
 
 
 def outside_posterior(outside: Tensor, labels: Tensor) -> Tensor:

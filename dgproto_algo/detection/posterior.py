@@ -22,7 +22,7 @@ from dgproto_algo.detection.neighbours import (
     nearest,
 )
 from dgproto_algo.detection.noise_model import NoiseModel, anchor_counts, transition_matrix
-from dgproto_algo.detection.outside import are_credible, outside_posterior, weighed
+from dgproto_algo.detection.outside import are_credible, contradict, outside_posterior, weighed
 from dgproto_algo.errors import UserError
 from dgproto_algo.machine import bytes_text, memory_bytes
 
@@ -48,6 +48,7 @@ class Posterior:
         informative: whether the features predict the labels well enough to check them.
         neighbours, groups: the graph, and the images that did not score each other.
         heeds_outside: whether the labels bear the outside logits out; None if none were given.
+        is_disputed: whether those, though not heeded, are sure that most labels are wrong.
     """
 
     probabilities: Tensor
@@ -56,6 +57,7 @@ class Posterior:
     neighbours: Neighbours
     groups: Tensor
     heeds_outside: bool | None = None
+    is_disputed: bool = False
 
 
 def infer(
@@ -118,7 +120,9 @@ def _infer(
     groups = copy_groups(neighbours, labels, groups)
     folds = shuffled(int(groups.max()) + 1)[groups] % FOLDS
 
-    heeds_outside = None if outside is None else are_credible(outside, labels)
+    heeds_outside, is_disputed = None, False
+    if outside is not None and not (heeds_outside := are_credible(outside, labels)):
+        is_disputed = bool(contradict(outside, labels).double().mean() > 0.5)
     if outside is None or not heeds_outside:
         outside, targets = None, x.new_zeros(len(x), num_classes).scatter_(1, labels[:, None], 1)
         scores = knn_scores(neighbours, targets, folds)
@@ -138,7 +142,7 @@ def _infer(
         targets = _later_posterior(logits, labels, targets)
         if outside is None and 1 - targets.gather(1, labels[:, None]).mean() <= HIGH_NOISE:
             break  # a further round would repeat the features' own mistakes
-    return Posterior(targets, logits, informative, neighbours, groups, heeds_outside)
+    return Posterior(targets, logits, informative, neighbours, groups, heeds_outside, is_disputed)
 
 
 def _first_posterior(scores: Tensor, labels: Tensor) -> Tensor:

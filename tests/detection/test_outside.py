@@ -48,6 +48,8 @@ def test_those_of_other_names_change_nothing(capsys):
     labels, outside = corrupted(TRUTH, 5, "symm_exc", 0.3), logits_of((TRUTH + 2) % 5, 3)
     found = dg.find_wrong_labels(X, labels, probabilities=outside.softmax(dim=1))
     assert found.equals(dg.find_wrong_labels(X, labels))
+    assert "sure that most are wrong" in capsys.readouterr().err
+    assert found.equals(dg.find_wrong_labels(X, labels, probabilities=(outside / 20).softmax(1)))
     assert "do not bear them out" in capsys.readouterr().err
 
 

@@ -15,6 +15,7 @@ from dgproto_algo.probe.head import Examples, Ridge, fit_head
 from dgproto_algo.probe.trust import (
     UNTESTED,
     despite_fixes,
+    disputed,
     estimate,
     predictions_as_new,
     true_classes,
@@ -141,6 +142,21 @@ def test_only_a_fix_against_the_detector_counts():
     given[0], fixed[1] = 1, 2
     labels, found = despite_fixes(examples(x, fixed, domains), given)
     assert labels[:3].tolist() == [1, 2, 0] and found[:3].argmax(dim=1).tolist() == [0, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("rate", "lead", "is_open"), [(0.8, 9, True), (0.8, 1, False), (0.2, 9, False)]
+)
+def test_the_interval_allows_that_sure_names_are_right_and_most_labels_wrong(rate, lead, is_open):
+    x, truth, domains = clusters([100] * 3, spread=0.5)
+    names = lead * torch.linalg.lstsq(x.double(), F.one_hot(truth).double()).solution.T.float()
+    data = dataclasses.replace(examples(x, corrupted(truth, 3, "pair", rate), domains), names=names)
+    predicted = as_new(data)
+    found = estimate(
+        predicted, data.labels, true_classes(data), data.units, disputed(data, predicted)
+    )
+    assert ((predicted == truth) == (rate < 0.5)).float().mean() > 0.95  # it follows most labels
+    assert found["low"] < 0.05 if is_open else found["low"] > 0.8
 
 
 def test_a_bad_model_gets_a_low_estimate():

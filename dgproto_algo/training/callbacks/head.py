@@ -15,7 +15,7 @@ from dgproto_algo.data.splits import training_images
 from dgproto_algo.errors import UserError, some
 from dgproto_algo.hparams.spec import FLAG, Hparam, Hparams
 from dgproto_algo.probe.head import Examples, Head, fit_head
-from dgproto_algo.probe.trust import UNTESTED, despite_fixes, estimate, predictions_as_new
+from dgproto_algo.probe.trust import UNTESTED, despite_fixes, disputed, estimate, predictions_as_new
 from dgproto_algo.progress import progress_bar
 from dgproto_algo.spec.registry import register_callback
 from dgproto_algo.store.folder import Record
@@ -117,8 +117,9 @@ class FitHead(Callback):
             predicted[is_source] = UNTESTED
         else:
             predicted[is_source] = self._as_new(examples[is_source], truth[is_source], is_trained)
+        columns = predicted, labels, truth, examples.units, disputed(examples, predicted)
         return {
-            name: estimate(predicted[own], labels[own], truth[own], examples.units[own])
+            name: estimate(*(column[own] for column in columns))
             for env, name in enumerate(data.domains)
             if (own := (examples.domains == env) & (predicted != UNTESTED)).any()
         }
