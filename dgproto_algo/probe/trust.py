@@ -73,7 +73,7 @@ def disputed(examples: Examples, predicted: Tensor) -> Tensor:
 
     Either the names or the labels are then wrong, and nothing tells which.
     """
-    outside = None if examples.names is None else examples.features @ examples.names.T
+    outside = examples.zero_shot_logits()
     if outside is None or are_credible(outside, examples.labels):
         return torch.zeros_like(predicted, dtype=torch.bool)
     return contradict(outside, predicted)
