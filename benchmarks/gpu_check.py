@@ -79,8 +79,8 @@ class Check:
 
     def tests(self, settings: list[str]) -> str:
         """Run the tests and, as nothing is timed yet, fill the compiler's cache meanwhile."""
-        workers = str(max(min(usable_cores() // 2, 4), 1))
-        words = ["pytest", "-q", "--tb=short", "-m", "gpu", "-n", workers, "tests/training"]
+        workers = str(max(min(usable_cores() // 2, 8), 1))
+        words = ["pytest", "-q", "--tb=short", "-n", workers, "tests/training/test_gpu.py"]
         with ThreadPoolExecutor() as pool:
             for setting in (setting for setting in settings if "compile" in setting):
                 pool.submit(self.measure, setting, TEST_SECONDS)

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from dgproto_algo import algorithm_class
@@ -12,7 +11,7 @@ from dgproto_algo.spec.catalog import ALGORITHMS
 from dgproto_algo.training import execution, speed
 from dgproto_algo.training.graph import GraphedStep
 from dgproto_algo.training.weights import trainable
-from tests.support import NOISE, minibatches, read_lines, train, train_flags, write_folders
+from tests.support import minibatches, read_lines, train, train_flags, write_folders
 
 CASES = [(name, {}) for name in ALGORITHMS] + [
     ("ProtoCollab", {"attention_grad": "attended", "neg_loss": "nlnl"}),
@@ -120,50 +119,3 @@ def test_gpu_switches_are_refused_on_the_cpu(tmp_path, capsys):
     assert main(["train", *train_flags(tmp_path, cuda_graph=True)]) == 2
     assert main(["train", *train_flags(tmp_path, {"precision": "tf32"})]) == 2
     assert capsys.readouterr().err.count("needs a CUDA device") == 2
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("name", "hparams"), CASES)
-def test_a_step_never_waits_for_the_gpu(name, hparams):
-    model, batches = build(name, hparams).cuda(), minibatches((3, 28, 28), device="cuda")
-    model.step(batches)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        terms = model.step(batches)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert all(term.is_cuda and term.isfinite() for term in terms.values())
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    "switches",
-    [
-        [],
-        ["prefetch"],
-        ["data_on_device"],
-        ["cuda_graph"],
-        ["compile", "cuda_graph", "data_on_device"],
-    ],
-    ids="+".join,
-)
-def test_the_gpu_follows_the_cpus_curve(options, tmp_path, switches):
-    hparams = AVERAGED | {"precision": "fp32", "lambda_collab": 0, "lr": 1e-4}  # nothing random
-    options = options | {"algorithm": "ProtoCollab"}
-    train(tmp_path / "a", hparams, **options)
-    train(tmp_path / "b", hparams, device="cuda", **options | dict.fromkeys(switches, True))
-    assert losses(tmp_path / "b") == pytest.approx(losses(tmp_path / "a"), rel=1e-2)
-    assert_close(
-        *(load_file(tmp_path / run / "eoa.safetensors") for run in "ab"), atol=1e-2, rtol=1e-2
-    )
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["default", "tf32", "bf16"])
-@pytest.mark.parametrize("name", ALGORITHMS)
-def test_every_algorithm_learns_in_a_graph(name, precision, tmp_path):
-    hparams = NOISE | {"noise_rate": 0.2, "swad": True, "batch_size": 8, "precision": precision}
-    hparams |= {"nlnl_negatives": 20} if name == "NLNL" else {}
-    options = {"algorithm": name, "steps": 151, "checkpoint_freq": 50, "test_envs": 1}
-    summary = train(tmp_path, hparams, device="cuda", cuda_graph=True, **options)
-    assert summary["selections"]["swad"]["id_acc"] > 0.5
