@@ -44,14 +44,14 @@ class Check:
         self.device, self.deadline = device, time.monotonic() + SECONDS
         self.failures: dict[str, str] = {}
 
-    def python(self, name: str, words: list[str], limit: float) -> str:
+    def python(self, name: str, words: list[str], limit: float, **variables: str) -> str:
         """Return the output, or note the failure and return nothing."""
         limit = max(min(limit, self.deadline - time.monotonic()), 0)
         print(f"Running {name}", file=sys.stderr, flush=True)
         with subprocess.Popen(
             [sys.executable, "-m", *words],
             cwd=ROOT,
-            env=os.environ | {"HF_HUB_OFFLINE": "1"},
+            env=os.environ | {"HF_HUB_OFFLINE": "1"} | variables,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             encoding="utf-8",
@@ -67,7 +67,7 @@ class Check:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(child.pid, signal.SIGKILL)
         if child.returncode:
-            self.failures[name] = output[-6000:].strip()
+            self.failures[name] = output[-20000:].strip()
             return ""
         self.failures.pop(name, None)
         return output
@@ -84,7 +84,7 @@ class Check:
         with ThreadPoolExecutor() as pool:
             for setting in (setting for setting in settings if "compile" in setting):
                 pool.submit(self.measure, setting, TEST_SECONDS)
-            output = self.python("the GPU tests", words, TEST_SECONDS)
+            output = self.python("the GPU tests", words, TEST_SECONDS, OMP_NUM_THREADS="1")
         return output.strip().rpartition("\n")[2] or "FAILED"
 
 

@@ -100,7 +100,7 @@ def test_a_run_in_a_graph_resumes_exactly(name, options, tmp_path, monkeypatch, 
     assert losses(tmp_path / "b") == losses(tmp_path / "a")
 
 
-@pytest.mark.parametrize("recipe", [{}, {"recipe": "robust", "steps": 0}])
+@pytest.mark.parametrize("recipe", [{}, {"recipe": "robust", "steps": 0, "test_envs": 0}])
 def test_every_command_works_on_a_run_from_the_gpu(recipe, options, tmp_path):
     run, data = tmp_path / "run", options["data_dir"]
     hparams = NOISE | VIT | {"map_size": 1} if recipe else CALLBACKS | RESNET
