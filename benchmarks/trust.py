@@ -35,9 +35,11 @@ def report_rows(small: Small) -> Iterator[dict[str, Any]]:
     everything = torch.ones_like(small.labels, dtype=torch.bool)
     truth = true_classes(examples)
     predicted = predictions_as_new(examples, truth, everything, cleans=True, advance=lambda: None)
+    is_unsettled = torch.isin(predicted, fit_head(examples, cleans=True).unsettled)
+    columns = predicted, small.labels, truth, examples.units, is_unsettled
     for site in small.sites.unique():
         own = (small.sites == site) & (predicted != UNTESTED)
-        found = estimate(predicted[own], small.labels[own], truth[own], examples.units[own])
+        found = estimate(*(column[own] for column in columns))
         yield found | {"pool": small.pool, "true": (predicted == small.truth)[own].numpy().mean()}
 
 

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from dgproto_algo.caveats import caveat
 from dgproto_algo.detection.noise_model import MIN_CLASS_SIZE
+from dgproto_algo.detection.outside import SURE
 from dgproto_algo.detection.posterior import Posterior, infer
+from dgproto_algo.errors import UserError
 
 REVISION = 2  # raise it whenever a change moves a score or a flag
 MAX_FLAGGED_SHARE = 2 / 3
 MIN_DOMAIN_SHARE = 0.2  # a domain fills its part of every batch, however few images it keeps
 RIVAL_SHARE = 1 / 3
-SURE = 0.9
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,13 @@ def detect(
 
 def flag(posterior: Posterior, labels: Tensor, domains: Tensor, who: str | None) -> Flags:
     """Flag the scores above a half that no guard protects. ``who`` begins any caveat."""
+    if who and posterior.is_disputed:
+        raise UserError(
+            "the class names or probabilities are sure that most labels are wrong, and the labels "
+            "do not bear them out. Look at a few images of each class. If the labels are right, "
+            "correct class_names or the columns' order, or do without: --recipe robust. If not, "
+            "relabel by the zero-shot model: --steps 0 with a SigLIP backbone and no recipe"
+        )
     probabilities, rows = posterior.probabilities.clone(), torch.arange(len(labels))
     right = probabilities[rows, labels].double()
     probabilities[rows, labels] = 0
@@ -77,15 +85,9 @@ def flag(posterior: Posterior, labels: Tensor, domains: Tensor, who: str | None)
             "loses too many",
             f"; a class keeps at least {MIN_CLASS_SIZE} images. Go by the scores to see the rest",
         )
-    if who and posterior.is_disputed:
-        caveat(
-            f"{who} went by the labels, but the class names or probabilities are sure that most "
-            "are wrong; if they are right, the flags and accuracies are wrong too",
-            ". Look at a few images of each class",
-        )
-    elif who and posterior.heeds_outside is False:
+    if who and posterior.heeds_outside is False:
         caveat(f"{who} ignored the class names or probabilities: the labels do not bear them out")
-    if who and flagged.any() and not posterior.heeds_outside and has_rival(posterior, labels):
+    if who and flagged.any() and len(unsettled_classes(posterior, labels)):
         caveat(
             "the labels alone cannot settle some classes, where one other label is nearly as "
             "common as the class's own, or commoner",
@@ -96,15 +98,16 @@ def flag(posterior: Posterior, labels: Tensor, domains: Tensor, who: str | None)
     return Flags(score, suggested, confidence, flagged)
 
 
-def has_rival(posterior: Posterior, labels: Tensor) -> bool:
-    """Say whether over a third of some class's images bear one other label.
+def unsettled_classes(posterior: Posterior, labels: Tensor) -> Tensor:
+    """Return the classes over a third of whose images bear one other label.
 
-    Such labels are just as likely if the two names are the other way round.
+    Such labels are just as likely if the two names are the other way round. Class names can tell.
     """
     predicted, classes = posterior.probabilities.argmax(dim=1), posterior.logits.shape[1]
     cells, counts = (predicted * classes + labels)[predicted != labels].unique(return_counts=True)
     sizes = predicted.bincount(minlength=classes)[cells // classes]
-    return bool(((counts > RIVAL_SHARE * sizes) & (counts >= 2 * MIN_CLASS_SIZE)).any())
+    has_rival = (counts > RIVAL_SHARE * sizes) & (counts >= 2 * MIN_CLASS_SIZE)
+    return cells[has_rival & (not posterior.heeds_outside)] // classes
 
 
 def guard_classes(flagged: Tensor, right: Tensor, labels: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from dgproto_algo.detection.class_scores import FOLDS, shuffled
 ANCHOR_SHARE = 0.1
 MIN_CLASS_SIZE = 10
 PSEUDO_ERRORS = 5
+FIRMNESS = 4
 # Without these two bounds, the model would also take the features' own mistakes for people's.
 MAX_SLOPE = 2.0
 MAX_EXPONENT = 0.4
@@ -89,11 +90,14 @@ class NoiseModel:
     """The parameters of equations 6 to 8, for ``logits`` ``[N, C]`` that are roughly calibrated.
 
     They start from the :func:`anchor_counts`, and each fit goes on from the one before it.
+    ``firmness`` is the precision of the prior that holds ``w`` at 1.
     """
 
-    def __init__(self, logits: Tensor, labels: Tensor, counts: Tensor) -> None:
+    def __init__(
+        self, logits: Tensor, labels: Tensor, counts: Tensor, firmness: float = FIRMNESS
+    ) -> None:
         count, classes = logits.shape
-        self.logits, self.labels = logits, labels
+        self.logits, self.labels, self.firmness = logits, labels, firmness
         self.hardness = hardest_last(logits).argsort() / count
         self.sample = self._rows(shuffled(count)[: MAX_CELLS // classes])
         self.off_diagonal = 1 - torch.eye(classes)
@@ -146,7 +150,7 @@ class NoiseModel:
         def log_prior() -> Tensor:
             squares = self.bias.square().sum() + self.class_log_odds.square().sum()
             squares = squares + (self.unbounded - start).square().sum() / 4
-            squares = squares + (self.scale - 1).square().sum() * 4
+            squares = squares + (self.scale - 1).square().sum() * self.firmness
             beta = F.logsigmoid(self.log_odds) + F.logsigmoid(-self.log_odds)
             dirichlet = (self.prior_counts * self.log_confusion.log_softmax(dim=1)).sum()
             return dirichlet + beta - squares / 2

@@ -13,6 +13,9 @@ ENRICHED_SHARE = 2 / 3
 MIN_DEVIATIONS = 2
 MAX_WEIGHT = 150
 SURE = 0.9
+# Labels that are hardly better than chance cannot calibrate logits, so priors must hold them.
+OUTSIDE_FIRMNESS = 50
+USUAL_WEIGHT, WEIGHT_FIRMNESS = 0.5, 2
 
 
 def are_credible(outside: Tensor, labels: Tensor) -> bool:
@@ -30,41 +33,48 @@ def are_credible(outside: Tensor, labels: Tensor) -> bool:
     return bool(is_clear and is_enriched.double().mean() >= ENRICHED_SHARE)
 
 
-def contradict(outside: Tensor, classes: Tensor) -> Tensor:
-    """Mark the images that they are sure belong elsewhere than in ``classes`` ``[N]``."""
+def contradict(outside: Tensor, labels: Tensor) -> bool:
+    """Say whether they are sure that most labels are wrong."""
     confidence, predicted = outside.softmax(dim=1).max(dim=1)
-    return (confidence >= SURE) & (predicted != classes)
+    return bool(((confidence >= SURE) & (predicted != labels)).double().mean() > 0.5)
 
 
 def outside_posterior(outside: Tensor, labels: Tensor) -> Tensor:
-    model = NoiseModel(outside, labels, anchor_counts(outside, labels))
+    model = NoiseModel(outside, labels, anchor_counts(outside, labels), OUTSIDE_FIRMNESS)
     model.fit(dependence=0)
     return model.posterior()
 
 
 def weighed(logits: Tensor, outside: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
-    """Return the sum ``u z + v o`` under which the given labels are likeliest.
+    """Return the sum ``u z + v o`` whose weights are likeliest, given the labels.
 
     A true class c gets the label j as often as it does by the ``targets``.
     """
     counts = targets.new_zeros(targets.shape[1], targets.shape[1]).index_add_(0, labels, targets).T
     likelihood = F.normalize(counts + 1 / len(counts), p=1, dim=1).T[labels].log()
     sources = torch.stack([logits, outside])
-    weights = fitted_weights(
-        sources, lambda total: -(total.log_softmax(dim=1) + likelihood).logsumexp(dim=1).mean()
-    )
-    return torch.tensordot(weights, sources, dims=1)
+
+    def loss(total: Tensor) -> Tensor:
+        return -(total.log_softmax(dim=1) + likelihood).logsumexp(dim=1).mean()
+
+    return torch.tensordot(fitted_weights(sources, loss, WEIGHT_FIRMNESS), sources, dims=1)
 
 
 @torch.enable_grad()
-def fitted_weights(sources: Tensor, loss: Callable[[Tensor], Tensor]) -> Tensor:
-    """Return the positive weights ``[K]`` of ``sources`` ``[K, N, C]`` with the least ``loss``."""
+def fitted_weights(
+    sources: Tensor, loss: Callable[[Tensor], Tensor], firmness: float = 0
+) -> Tensor:
+    """Return the positive weights ``[K]`` of ``sources`` ``[K, N, C]`` with the least ``loss``.
+
+    That is a mean over the images. ``firmness`` is the precision of a prior on the weights' logs.
+    """
     sources = sources.double()
 
     def value_and_gradient(at: object) -> tuple[float, object]:
         weights = torch.tensor(at, requires_grad=True)
-        value = loss(torch.tensordot(weights, sources, dims=1))
+        prior = firmness * (weights / USUAL_WEIGHT).log().square().sum() / 2
+        value = loss(torch.tensordot(weights, sources, dims=1)) + prior / sources.shape[1]
         return value.item(), torch.autograd.grad(value, weights)[0].numpy()
 
-    start, bounds = [0.5] * len(sources), [(1e-3, MAX_WEIGHT)] * len(sources)
+    start, bounds = [USUAL_WEIGHT] * len(sources), [(1e-3, MAX_WEIGHT)] * len(sources)
     return torch.tensor(minimize(value_and_gradient, start, jac=True, bounds=bounds).x).float()

@@ -21,8 +21,19 @@ from dgproto_algo.detection.neighbours import (
     first_of_group,
     nearest,
 )
-from dgproto_algo.detection.noise_model import NoiseModel, anchor_counts, transition_matrix
-from dgproto_algo.detection.outside import are_credible, contradict, outside_posterior, weighed
+from dgproto_algo.detection.noise_model import (
+    FIRMNESS,
+    NoiseModel,
+    anchor_counts,
+    transition_matrix,
+)
+from dgproto_algo.detection.outside import (
+    OUTSIDE_FIRMNESS,
+    are_credible,
+    contradict,
+    outside_posterior,
+    weighed,
+)
 from dgproto_algo.errors import UserError
 from dgproto_algo.machine import bytes_text, memory_bytes
 
@@ -47,8 +58,9 @@ class Posterior:
         logits: ``[N, C]``: each image's class scores, which its own label has no part in.
         informative: whether the features predict the labels well enough to check them.
         neighbours, groups: the graph, and the images that did not score each other.
-        heeds_outside: whether the labels bear the outside logits out; None if none were given.
-        is_disputed: whether those, though not heeded, are sure that most labels are wrong.
+        heeds_outside: whether the outside logits count; None if none were given.
+        is_disputed: whether they count only by being sure that most labels are wrong. A part of
+            credible data may be so by chance; a user's whole data is refused.
     """
 
     probabilities: Tensor
@@ -122,7 +134,7 @@ def _infer(
 
     heeds_outside, is_disputed = None, False
     if outside is not None and not (heeds_outside := are_credible(outside, labels)):
-        is_disputed = bool(contradict(outside, labels).double().mean() > 0.5)
+        heeds_outside = is_disputed = contradict(outside, labels)
     if outside is None or not heeds_outside:
         outside, targets = None, x.new_zeros(len(x), num_classes).scatter_(1, labels[:, None], 1)
         scores = knn_scores(neighbours, targets, folds)
@@ -132,14 +144,14 @@ def _infer(
     else:
         informative, targets = True, outside_posterior(outside, labels)
 
-    wide = kernel_features(x)
+    wide, firmness = kernel_features(x), FIRMNESS if outside is None else OUTSIDE_FIRMNESS
     for _ in range(2):
         scores = ridge_scores(wide, targets, folds, penalty=1)
         scores += knn_scores(neighbours, targets, folds).mul_(KNN_WEIGHT)
         logits = scores.mul_(rare_class_gain(scores, targets)).mul_(LATER_SCALE)  # equation 5
         if outside is not None:
             logits = weighed(logits, outside, labels, targets)
-        targets = _later_posterior(logits, labels, targets)
+        targets = _later_posterior(logits, labels, targets, firmness)
         if outside is None and 1 - targets.gather(1, labels[:, None]).mean() <= HIGH_NOISE:
             break  # a further round would repeat the features' own mistakes
     return Posterior(targets, logits, informative, neighbours, groups, heeds_outside, is_disputed)
@@ -152,9 +164,9 @@ def _first_posterior(scores: Tensor, labels: Tensor) -> Tensor:
     return model.posterior().log_().exp_()  # the rounding is part of this revision's results
 
 
-def _later_posterior(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
+def _later_posterior(logits: Tensor, labels: Tensor, targets: Tensor, firmness: float) -> Tensor:
     """Let mistakes depend on the image, as far as the features are accurate enough to tell."""
-    model = NoiseModel(logits, labels, anchor_counts(logits, labels))
+    model = NoiseModel(logits, labels, anchor_counts(logits, labels), firmness)
     model.fit(dependence=0)
     dependence = _ramp(model.accuracy(), *DEPENDENCE_RAMP)
     if not dependence:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dgproto_algo.detection.class_scores import shuffled
-from dgproto_algo.detection.flags import Flags, flag
+from dgproto_algo.detection.flags import Flags, flag, unsettled_classes
 from dgproto_algo.detection.outside import are_credible
 from dgproto_algo.detection.posterior import Posterior, infer
 from dgproto_algo.probe.calibration import Calibration, familiarity, fitted_scales, reference_of
@@ -86,13 +86,19 @@ class Ridge:
 
 @dataclass(frozen=True)
 class Head:
-    """``weight`` and ``bias`` give calibrated logits. ``flags`` are the cleaning's, if any."""
+    """``weight`` and ``bias`` give calibrated logits.
+
+    Attributes:
+        flags: the cleaning's, if any.
+        unsettled: the classes that the cleaning may have given the wrong name.
+    """
 
     weight: Tensor
     bias: Tensor
     penalty: float
     calibration: Calibration
     flags: Flags | None
+    unsettled: Tensor
 
     def logits(self, features: Tensor) -> Tensor:
         return F.linear(features, self.weight, self.bias)
@@ -100,7 +106,7 @@ class Head:
 
 def fit_head(examples: Examples, cleans: bool, who: str | None = None) -> Head:
     """Choose the penalty and calibrate by cross-validation. ``who`` begins any caveat."""
-    x, (targets, flags) = examples.features, _targets(examples, cleans, who)
+    x, (targets, flags, unsettled) = examples.features, _targets(examples, cleans, who)
     everything = torch.ones(len(x), dtype=torch.bool)
     folds = []
     for train, test in examples.folds() or [(everything, everything)]:
@@ -129,18 +135,22 @@ def fit_head(examples: Examples, cleans: bool, who: str | None = None) -> Head:
     ]
     weight, bias = Ridge(x, targets).layer(penalty)
     calibration = Calibration.of_head(torch.cat(usual), weight, bias, *reference_of(x))
-    return Head(scale * weight + names_scale * names, scale * bias, penalty, calibration, flags)
+    weight = scale * weight + names_scale * names
+    return Head(weight, scale * bias, penalty, calibration, flags, unsettled)
 
 
-def _targets(examples: Examples, cleans: bool, who: str | None) -> tuple[Tensor, Flags | None]:
+def _targets(
+    examples: Examples, cleans: bool, who: str | None
+) -> tuple[Tensor, Flags | None, Tensor]:
     """Return the probabilities of each true class, or the label that a fix or a guard keeps."""
     given = F.one_hot(examples.labels, examples.num_classes).float()
     if not cleans:
-        return given, None
+        return given, None, examples.labels[:0]
     posterior = examples.posterior()
     flags = flag(posterior, examples.labels, examples.domains, who)
     is_kept = ((flags.score > 0.5) & ~flags.flagged) | (not posterior.informative)
     if examples.fixed is not None:
         is_kept |= examples.fixed
         flags = dataclasses.replace(flags, flagged=flags.flagged & ~examples.fixed)
-    return torch.where(is_kept[:, None], given, posterior.probabilities), flags
+    targets = torch.where(is_kept[:, None], given, posterior.probabilities)
+    return targets, flags, unsettled_classes(posterior, examples.labels)

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dgproto_algo.detection.noise_model import NoiseModel, anchor_counts
-from dgproto_algo.detection.outside import are_credible, contradict
 from dgproto_algo.probe.head import Examples, fit_head
 from dgproto_algo.store.metrics import effective_count, interval
 
@@ -68,25 +67,17 @@ def despite_fixes(examples: Examples, unfixed: Tensor) -> tuple[Tensor, Tensor]:
     return torch.where(is_news, examples.labels, unfixed), truth
 
 
-def disputed(examples: Examples, predicted: Tensor) -> Tensor:
-    """Mark the predictions that class names contradict, if the names were not heeded.
-
-    Either the names or the labels are then wrong, and nothing tells which.
-    """
-    outside = examples.zero_shot_logits()
-    if outside is None or are_credible(outside, examples.labels):
-        return torch.zeros_like(predicted, dtype=torch.bool)
-    return contradict(outside, predicted)
-
-
 def estimate(
     predicted: Tensor,
     labels: Tensor,
     truth: Tensor,
     units: Tensor,
-    is_disputed: Tensor | bool = False,
+    is_unsettled: Tensor | bool = False,
 ) -> dict[str, float]:
-    """Return a domain's entry of ``generalization``. ``truth`` is from :func:`true_classes`."""
+    """Return a domain's entry of ``generalization``. ``truth`` is from :func:`true_classes`.
+
+    ``is_unsettled`` marks the predictions of classes that may bear the wrong name altogether.
+    """
     classes = truth.shape[1]
     right = truth.gather(1, predicted[:, None])[:, 0].double()
     agrees, accuracy = predicted == labels, right.mean().item()
@@ -97,7 +88,7 @@ def estimate(
     cells = predicted * classes + labels
     shares = cells.bincount()[cells] / predicted.bincount()[predicted]
     is_contested = ~agrees & (shares > CONTESTED_SHARE)
-    least = right.masked_fill(is_contested | is_disputed, 0).mean().item()
+    least = right.masked_fill(is_contested | is_unsettled, 0).mean().item()
     most = right.masked_fill(is_contested, 1).mean().item()
     return {
         "images": len(labels),

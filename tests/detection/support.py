@@ -16,5 +16,5 @@ def clusters(sizes, spread=0.7, width=32, seed=0):
     return centres[labels] + styles[domains] + spread * scatter, labels, domains
 
 
-def corrupted(labels, classes, kind, rate):
-    return torch.from_numpy(corrupt_labels(labels.numpy(), classes, kind, rate, 0))
+def corrupted(labels, classes, kind, rate, seed=0):
+    return torch.from_numpy(corrupt_labels(labels.numpy(), classes, kind, rate, seed))

@@ -44,13 +44,20 @@ def test_a_caveat_says_when_small_classes_keep_their_wrong_labels():
             assert any("under half" in str(each) for each in recorded_caveats()) == is_held
 
 
-def test_those_of_other_names_change_nothing(capsys):
+def test_those_of_other_names_change_nothing_or_if_sure_are_refused(capsys):
     labels, outside = corrupted(TRUTH, 5, "symm_exc", 0.3), logits_of((TRUTH + 2) % 5, 3)
-    found = dg.find_wrong_labels(X, labels, probabilities=outside.softmax(dim=1))
-    assert found.equals(dg.find_wrong_labels(X, labels))
-    assert "sure that most are wrong" in capsys.readouterr().err
+    with pytest.raises(dg.UserError, match="sure that most labels are wrong"):
+        dg.find_wrong_labels(X, labels, probabilities=outside.softmax(dim=1))
+    found = dg.find_wrong_labels(X, labels)
     assert found.equals(dg.find_wrong_labels(X, labels, probabilities=(outside / 20).softmax(1)))
     assert "do not bear them out" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_labels_hardly_better_than_chance_do_not_spoil_good_ones(seed):
+    labels, outside = corrupted(TRUTH, 5, "symm_exc", 0.75, seed), logits_of(TRUTH, 3.5, seed)
+    found = dg.find_wrong_labels(X, labels, probabilities=outside.softmax(dim=1))
+    assert np.mean(found.suggested == TRUTH.numpy()) > 0.95
 
 
 def test_random_ones_are_seldom_credible():

@@ -10,12 +10,12 @@ from sklearn.linear_model import Ridge as Reference
 from sklearn.metrics import roc_auc_score
 from torch.testing import assert_close
 
+from dgproto_algo.errors import UserError
 from dgproto_algo.probe.calibration import familiarity, fitted_scales, reference_of
 from dgproto_algo.probe.head import Examples, Ridge, fit_head
 from dgproto_algo.probe.trust import (
     UNTESTED,
     despite_fixes,
-    disputed,
     estimate,
     predictions_as_new,
     true_classes,
@@ -144,19 +144,30 @@ def test_only_a_fix_against_the_detector_counts():
     assert labels[:3].tolist() == [1, 2, 0] and found[:3].argmax(dim=1).tolist() == [0, 2, 0]
 
 
-@pytest.mark.parametrize(
-    ("rate", "lead", "is_open"), [(0.8, 9, True), (0.8, 1, False), (0.2, 9, False)]
-)
-def test_the_interval_allows_that_sure_names_are_right_and_most_labels_wrong(rate, lead, is_open):
+def with_names(rate, lead):
     x, truth, domains = clusters([100] * 3, spread=0.5)
     names = lead * torch.linalg.lstsq(x.double(), F.one_hot(truth).double()).solution.T.float()
-    data = dataclasses.replace(examples(x, corrupted(truth, 3, "pair", rate), domains), names=names)
+    data = examples(x, corrupted(truth, 3, "pair", rate), domains)
+    return dataclasses.replace(data, names=names if lead else None), truth
+
+
+def test_sure_names_against_most_labels_are_refused_but_heeded_in_a_fold():
+    data, truth = with_names(0.8, lead=9)
+    with pytest.raises(UserError, match="sure that most labels are wrong"):
+        fit_head(data, True, who="the cleaning")
+    assert (as_new(data) == truth).float().mean() > 0.9
+
+
+@pytest.mark.parametrize(
+    ("rate", "lead", "is_open"), [(0.6, 0, True), (0.6, 9, False), (0.2, 0, False)]
+)
+def test_the_interval_allows_that_an_unsettled_class_bears_the_wrong_name(rate, lead, is_open):
+    data, truth = with_names(rate, lead)
     predicted = as_new(data)
-    found = estimate(
-        predicted, data.labels, true_classes(data), data.units, disputed(data, predicted)
-    )
-    assert ((predicted == truth) == (rate < 0.5)).float().mean() > 0.95  # it follows most labels
-    assert found["low"] < 0.05 if is_open else found["low"] > 0.8
+    is_unsettled = torch.isin(predicted, fit_head(data, True).unsettled)
+    found = estimate(predicted, data.labels, true_classes(data), data.units, is_unsettled)
+    assert found["low"] <= (predicted == truth).float().mean() <= found["high"]
+    assert (found["low"] == 0) == is_open
 
 
 def test_a_bad_model_gets_a_low_estimate():

@@ -15,7 +15,7 @@ from dgproto_algo.data.splits import training_images
 from dgproto_algo.errors import UserError, some
 from dgproto_algo.hparams.spec import FLAG, Hparam, Hparams
 from dgproto_algo.probe.head import Examples, Head, fit_head
-from dgproto_algo.probe.trust import UNTESTED, despite_fixes, disputed, estimate, predictions_as_new
+from dgproto_algo.probe.trust import UNTESTED, despite_fixes, estimate, predictions_as_new
 from dgproto_algo.progress import progress_bar
 from dgproto_algo.spec.registry import register_callback
 from dgproto_algo.store.folder import Record
@@ -117,7 +117,10 @@ class FitHead(Callback):
             predicted[is_source] = UNTESTED
         else:
             predicted[is_source] = self._as_new(examples[is_source], truth[is_source], is_trained)
-        columns = predicted, labels, truth, examples.units, disputed(examples, predicted)
+        is_unsettled = torch.isin(predicted, head.unsettled)
+        if data.true_labels is not None:
+            is_unsettled &= torch.from_numpy(data.true_labels[images] < 0)
+        columns = predicted, labels, truth, examples.units, is_unsettled
         return {
             name: estimate(*(column[own] for column in columns))
             for env, name in enumerate(data.domains)

@@ -23,6 +23,7 @@ def _descriptions(value: Mapping[str, str]) -> dict[str, str]:
 @register_callback
 class Names(Callback):
     name = "use_names"
+    revision = 2  # raise it whenever a change moves only the results that use names
     defaults = (
         Hparam("use_names", False, FLAG,
                "Start the classifier from the class names, and weigh them as evidence in cleaning. "
