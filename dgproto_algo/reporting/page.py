@@ -10,8 +10,9 @@ import jinja2
 from matplotlib.figure import Figure
 
 from dgproto_algo.reporting import drawing, plots
-from dgproto_algo.reporting.cells import Row, noise_order
+from dgproto_algo.reporting.cells import Row
 from dgproto_algo.reporting.naming import noise_title
+from dgproto_algo.reporting.order import noise_order
 from dgproto_algo.reporting.pivot import Pivot, pivot_tables
 from dgproto_algo.reporting.selection import SELECTIONS, grouped
 from dgproto_algo.reporting.style import Style, Table

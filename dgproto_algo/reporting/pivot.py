@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dgproto_algo.reporting import paper
-from dgproto_algo.reporting.cells import Cell, Row, average_of, method_order, noise_order
+from dgproto_algo.reporting.cells import Cell, Row, average_of
 from dgproto_algo.reporting.naming import noise_title
 from dgproto_algo.reporting.notes import (
     comparison_explained,
@@ -13,6 +13,7 @@ from dgproto_algo.reporting.notes import (
     row_notes,
     setting_notes,
 )
+from dgproto_algo.reporting.order import method_order, noise_order
 from dgproto_algo.reporting.selection import grouped
 from dgproto_algo.reporting.significance import BEST, Comparison, Contender, compare
 from dgproto_algo.reporting.style import ABSENT, Style, Table

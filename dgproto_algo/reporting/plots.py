@@ -11,9 +11,10 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from dgproto_algo.errors import some
-from dgproto_algo.reporting.cells import Row, method_order, noise_order
+from dgproto_algo.reporting.cells import Row
 from dgproto_algo.reporting.drawing import grid, look_of, styled
 from dgproto_algo.reporting.notes import labelled, marks_explained, row_notes
+from dgproto_algo.reporting.order import method_order, noise_order
 from dgproto_algo.reporting.pivot import Pivot
 from dgproto_algo.reporting.selection import grouped
 from dgproto_algo.reporting.significance import BEST, CONFIDENCE

@@ -9,9 +9,11 @@ from typing import Any
 
 from dgproto_algo.errors import UserError, unknown, warn
 from dgproto_algo.reporting import formats, naming, paper
-from dgproto_algo.reporting.cells import METRICS, TEST_METRICS, Row, build_rows, row_order
+from dgproto_algo.reporting.cells import METRICS, TEST_METRICS, Row
 from dgproto_algo.reporting.finding import Found, find_runs
+from dgproto_algo.reporting.order import row_order
 from dgproto_algo.reporting.pivot import Pivot, pivot_tables
+from dgproto_algo.reporting.pooling import build_rows
 from dgproto_algo.reporting.runs_file import runs_text
 from dgproto_algo.reporting.selection import SELECTIONS, grouped, select
 from dgproto_algo.reporting.significance import BEST, Contender, compare, is_called

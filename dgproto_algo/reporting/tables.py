@@ -1,6 +1,6 @@
 """Lay rows of cells out as tables: by held-out domain, by noise, and the ablation."""
 
-from dgproto_algo.reporting.cells import TEST_METRICS, Row, method_order, noise_order
+from dgproto_algo.reporting.cells import TEST_METRICS, Row
 from dgproto_algo.reporting.notes import (
     comparison_explained,
     labelled,
@@ -8,6 +8,7 @@ from dgproto_algo.reporting.notes import (
     row_notes,
     setting_notes,
 )
+from dgproto_algo.reporting.order import method_order, noise_order
 from dgproto_algo.reporting.selection import grouped
 from dgproto_algo.reporting.style import ABSENT, Style, Table
 from dgproto_algo.spec.rows import ABLATED

@@ -1,0 +1,37 @@
+"""The order of noise settings, methods and rows, in every table and plot."""
+
+from dgproto_algo.reporting.cells import Row
+from dgproto_algo.spec.catalog import ALGORITHMS
+from dgproto_algo.spec.rows import Noise
+
+_NOISE_TYPES = ("none", "symm_inc", "symm_exc", "pair", "instance")
+
+
+def noise_order(noise: Noise) -> tuple[object, ...]:
+    """Clean labels come first, and a plugin's or a matrix's noise last."""
+    return [*_NOISE_TYPES, noise.type].index(noise.type), noise
+
+
+def method_order(row: Row) -> tuple[object, ...]:
+    """Unless the user gave an order, our algorithms come first, and recipes last."""
+    setting = row.setting
+    return (
+        row.rank.get("method", 0),
+        row.rank["recipe"],
+        repr(setting.recipe),
+        [*ALGORITHMS, setting.algorithm].index(setting.algorithm),
+        setting.algorithm,
+        -len(setting.method) if setting.variant != setting.algorithm else len(setting.method),
+        repr(setting.method),
+        setting.revisions,
+    )
+
+
+def row_order(row: Row) -> tuple[object, ...]:
+    place = (
+        row.rank.get("dataset", 0),
+        row.setting.dataset,
+        row.rank["selection"],
+        row.rank["metric"],
+    )
+    return *place, repr(row.shared), row.task, noise_order(row.setting.noise), method_order(row)
