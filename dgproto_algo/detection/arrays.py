@@ -40,6 +40,7 @@ def find_wrong_labels(
         copies=_equal_rows(x),
         outside=None if probabilities is None else _logits(probabilities, names, len(x)),
         who="the detector",
+        classes=list(map(str, names)),
     )
     columns = {"score": flags.score.numpy(), "flagged": flags.flagged.numpy()}
     index = labels.index if isinstance(labels, pd.Series) else None

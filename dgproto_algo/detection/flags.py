@@ -1,6 +1,7 @@
 """Decide which labels to distrust, without giving up on any class or domain."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,9 +9,9 @@ from torch import Tensor
 
 from dgproto_algo.caveats import caveat
 from dgproto_algo.detection.noise_model import MIN_CLASS_SIZE
-from dgproto_algo.detection.outside import SURE
+from dgproto_algo.detection.outside import SURE, Standing
 from dgproto_algo.detection.posterior import Posterior, infer
-from dgproto_algo.errors import UserError
+from dgproto_algo.errors import UserError, some
 
 REVISION = 2  # raise it whenever a change moves a score or a flag
 MAX_FLAGGED_SHARE = 2 / 3
@@ -49,6 +50,7 @@ def detect(
     copies: Tensor | None = None,
     outside: Tensor | None = None,
     who: str = "a round of cleaning",
+    classes: Sequence[str] = (),
 ) -> Flags:
     """Check ``labels`` ``[N]`` against ``features`` ``[N, D]``.
 
@@ -57,18 +59,22 @@ def detect(
     arguments alone, and no global random state is used.
     """
     posterior = infer(features, labels, num_classes, groups, copies, outside)
-    return flag(posterior, labels, domains, who)
+    return flag(posterior, labels, domains, who, classes)
 
 
-def flag(posterior: Posterior, labels: Tensor, domains: Tensor, who: str | None) -> Flags:
-    """Flag the scores above a half that no guard protects. ``who`` begins any caveat."""
-    if who and posterior.is_disputed:
-        raise UserError(
-            "the class names or probabilities are sure that most labels are wrong, and the labels "
-            "do not bear them out. Look at a few images of each class. If the labels are right, "
-            "correct class_names or the columns' order, or do without: --recipe robust. If not, "
-            "relabel by the zero-shot model: --steps 0 with a SigLIP backbone and no recipe"
-        )
+def flag(
+    posterior: Posterior,
+    labels: Tensor,
+    domains: Tensor,
+    who: str | None,
+    classes: Sequence[str] = (),
+) -> Flags:
+    """Flag the scores above a half that no guard protects.
+
+    ``who`` begins any caveat, which calls the ``classes`` by their names.
+    """
+    if who and posterior.standing:
+        _report_standing(posterior.standing, who, classes)
     probabilities, rows = posterior.probabilities.clone(), torch.arange(len(labels))
     right = probabilities[rows, labels].double()
     probabilities[rows, labels] = 0
@@ -85,21 +91,45 @@ def flag(posterior: Posterior, labels: Tensor, domains: Tensor, who: str | None)
             "loses too many",
             f"; a class keeps at least {MIN_CLASS_SIZE} images. Go by the scores to see the rest",
         )
-    if who and posterior.heeds_outside is False:
-        caveat(f"{who} ignored the class names or probabilities: the labels do not bear them out")
-    if who and flagged.any() and len(unsettled_classes(posterior, labels)):
+    if who and flagged.any() and len(unsettled := unsettled_classes(posterior, labels)):
         caveat(
             "the labels alone cannot settle some classes, where one other label is nearly as "
-            "common as the class's own, or commoner",
-            "; class names can, with --recipe language",
+            "common as the class's own, or commoner; class names can",
+            f", with --recipe language. See {_named(unsettled, classes)}",
         )
     probabilities[rows, labels] = right.float() * ~flagged
     confidence, suggested = probabilities.max(dim=1)
     return Flags(score, suggested, confidence, flagged)
 
 
+def _report_standing(standing: Standing, who: str, classes: Sequence[str]) -> None:
+    misnamed = _named(standing.misnamed.nonzero()[:, 0], classes)
+    if standing.is_disputed:
+        raise UserError(
+            f"the class names or probabilities are sure that {misnamed or 'most classes'} bear one "
+            "another's labels. Look at a few images of each. If the labels are wrong, correct "
+            "them: no method that goes by labels alone can see this. If they are right, correct "
+            "class_names, or the order of the probabilities' columns"
+        )
+    if not standing.is_heeded:
+        caveat(
+            f"{who} ignored the class names or probabilities: the labels do not bear them out",
+            ". class_names can describe the labels",
+        )
+    elif misnamed:
+        caveat(
+            f"{who} ignored the names or probabilities of some classes, whose labels do not bear "
+            "them out",
+            f": {misnamed}. class_names can describe them",
+        )
+
+
+def _named(numbers: Tensor, classes: Sequence[str]) -> str:
+    return some([classes[c] if classes else str(c) for c in numbers.tolist()])
+
+
 def unsettled_classes(posterior: Posterior, labels: Tensor) -> Tensor:
-    """Return the classes over a third of whose images bear one other label.
+    """Return the classes over a third of whose images bear one other label, and those labels.
 
     Such labels are just as likely if the two names are the other way round. Class names can tell.
     """
@@ -107,7 +137,8 @@ def unsettled_classes(posterior: Posterior, labels: Tensor) -> Tensor:
     cells, counts = (predicted * classes + labels)[predicted != labels].unique(return_counts=True)
     sizes = predicted.bincount(minlength=classes)[cells // classes]
     has_rival = (counts > RIVAL_SHARE * sizes) & (counts >= 2 * MIN_CLASS_SIZE)
-    return cells[has_rival & (not posterior.heeds_outside)] // classes
+    cells = cells[has_rival & (not (posterior.standing and posterior.standing.is_heeded))]
+    return torch.cat([cells // classes, cells % classes]).unique()
 
 
 def guard_classes(flagged: Tensor, right: Tensor, labels: Tensor) -> Tensor:

@@ -1,21 +1,47 @@
 """Class logits ``[N, C]`` that owe nothing to the labels, such as those of the classes' names."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from scipy.optimize import minimize
+from scipy.stats import binom
 from torch import Tensor
 
 from dgproto_algo.detection.noise_model import NoiseModel, anchor_counts
 
 ENRICHED_SHARE = 2 / 3
 MIN_DEVIATIONS = 2
+MISNAMED_P = 1e-4
 MAX_WEIGHT = 150
 SURE = 0.9
 # Labels that are hardly better than chance cannot calibrate logits, so priors must hold them.
 OUTSIDE_FIRMNESS = 50
 USUAL_WEIGHT, WEIGHT_FIRMNESS = 0.5, 2
+
+
+@dataclass(frozen=True)
+class Standing:
+    """How the labels bear the logits out.
+
+    Attributes:
+        misnamed: ``[C]``: the classes for which they are no evidence, even if heeded for others.
+        is_disputed: whether they look like swapped names. A user's data is then refused. A fold
+            of credible data may look so by chance, and heeds them.
+    """
+
+    is_heeded: bool
+    misnamed: Tensor
+    is_disputed: bool
+
+
+def standing_of(outside: Tensor, labels: Tensor) -> Standing:
+    is_credible, misnamed = are_credible(outside, labels), misnamed_classes(outside, labels)
+    if look_swapped(outside, labels, misnamed):
+        return Standing(True, misnamed, is_disputed=True)
+    is_disputed = not is_credible and look_swapped(outside, labels, torch.ones_like(misnamed))
+    return Standing(is_credible or is_disputed, misnamed, is_disputed)
 
 
 def are_credible(outside: Tensor, labels: Tensor) -> bool:
@@ -24,19 +50,40 @@ def are_credible(outside: Tensor, labels: Tensor) -> bool:
     That holds under any noise that leaves a label some worth, even if it is not its class's
     commonest. Meaningless names also sort images into classes, but pair them with labels at random.
     """
-    classes, predicted = outside.shape[1], outside.argmax(dim=1)
-    sizes = labels.bincount(minlength=classes)
-    hits = labels[predicted == labels].bincount(minlength=classes)
-    by_chance = predicted.bincount(minlength=classes) * sizes / len(labels)
+    sizes, hits, by_chance = _agreement(outside, labels)
     is_enriched = (hits > by_chance)[sizes > 0]
     is_clear = hits.sum() > by_chance.sum() + MIN_DEVIATIONS * by_chance.sum().sqrt()
     return bool(is_clear and is_enriched.double().mean() >= ENRICHED_SHARE)
 
 
-def contradict(outside: Tensor, labels: Tensor) -> bool:
-    """Say whether they are sure that most labels are wrong."""
+def misnamed_classes(outside: Tensor, labels: Tensor) -> Tensor:
+    """Mark the labels ``[C]`` that they name only by chance, and far less than the median one."""
+    sizes, hits, by_chance = _agreement(outside, labels)
+    usual = (hits / sizes)[sizes > 0].median().clamp(max=SURE).item()
+    return (hits <= by_chance) & torch.from_numpy(binom.cdf(hits, sizes, usual) < MISNAMED_P)
+
+
+def _agreement(outside: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Count each label's images, those that they give that label, and as many as chance would."""
+    classes, predicted = outside.shape[1], outside.argmax(dim=1)
+    sizes = labels.bincount(minlength=classes)
+    hits = labels[predicted == labels].bincount(minlength=classes)
+    return sizes, hits, predicted.bincount(minlength=classes) * sizes / len(labels)
+
+
+def look_swapped(outside: Tensor, labels: Tensor, among: Tensor) -> bool:
+    """Say whether they are sure that most images of these classes ``[C]`` are of another."""
     confidence, predicted = outside.softmax(dim=1).max(dim=1)
-    return bool(((confidence >= SURE) & (predicted != labels)).double().mean() > 0.5)
+    is_moved = (confidence >= SURE) & (predicted != labels) & among[predicted]
+    return bool(is_moved[among[labels]].double().mean() > 0.5)
+
+
+def patched(outside: Tensor, logits: Tensor, classes: Tensor) -> Tensor:
+    """Give these ``classes`` ``[C]`` their probabilities by ``logits``, and others the rest."""
+    own = logits.log_softmax(dim=1)
+    rest = own[:, ~classes].logsumexp(dim=1, keepdim=True)
+    own[:, ~classes] = rest + outside[:, ~classes].log_softmax(dim=1)
+    return own
 
 
 def outside_posterior(outside: Tensor, labels: Tensor) -> Tensor:

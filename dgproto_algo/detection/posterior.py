@@ -29,9 +29,10 @@ from dgproto_algo.detection.noise_model import (
 )
 from dgproto_algo.detection.outside import (
     OUTSIDE_FIRMNESS,
-    are_credible,
-    contradict,
+    Standing,
     outside_posterior,
+    patched,
+    standing_of,
     weighed,
 )
 from dgproto_algo.errors import UserError
@@ -58,9 +59,7 @@ class Posterior:
         logits: ``[N, C]``: each image's class scores, which its own label has no part in.
         informative: whether the features predict the labels well enough to check them.
         neighbours, groups: the graph, and the images that did not score each other.
-        heeds_outside: whether the outside logits count; None if none were given.
-        is_disputed: whether they count only by being sure that most labels are wrong. A part of
-            credible data may be so by chance; a user's whole data is refused.
+        standing: that of the outside logits, if any were given.
     """
 
     probabilities: Tensor
@@ -68,8 +67,7 @@ class Posterior:
     informative: bool
     neighbours: Neighbours
     groups: Tensor
-    heeds_outside: bool | None = None
-    is_disputed: bool = False
+    standing: Standing | None = None
 
 
 def infer(
@@ -132,16 +130,16 @@ def _infer(
     groups = copy_groups(neighbours, labels, groups)
     folds = shuffled(int(groups.max()) + 1)[groups] % FOLDS
 
-    heeds_outside, is_disputed = None, False
-    if outside is not None and not (heeds_outside := are_credible(outside, labels)):
-        heeds_outside = is_disputed = contradict(outside, labels)
-    if outside is None or not heeds_outside:
-        outside, targets = None, x.new_zeros(len(x), num_classes).scatter_(1, labels[:, None], 1)
-        scores = knn_scores(neighbours, targets, folds)
-        scores += ridge_scores(x, targets, folds, penalty=max(len(x) / x.shape[1], 1))
+    standing = None if outside is None else standing_of(outside, labels)
+    if outside is None or not (standing and standing.is_heeded):
+        outside, scores = None, _label_scores(x, labels, num_classes, neighbours, folds)
         informative = cohens_kappa(scores.argmax(dim=1), labels, num_classes) >= MIN_KAPPA
         targets = _first_posterior(scores, labels)
     else:
+        if standing.misnamed.any():
+            scores = _label_scores(x, labels, num_classes, neighbours, folds)
+            own = unmixed_logits(scores, transition_matrix(anchor_counts(scores, labels)))
+            outside = patched(outside, own, standing.misnamed)
         informative, targets = True, outside_posterior(outside, labels)
 
     wide, firmness = kernel_features(x), FIRMNESS if outside is None else OUTSIDE_FIRMNESS
@@ -154,7 +152,15 @@ def _infer(
         targets = _later_posterior(logits, labels, targets, firmness)
         if outside is None and 1 - targets.gather(1, labels[:, None]).mean() <= HIGH_NOISE:
             break  # a further round would repeat the features' own mistakes
-    return Posterior(targets, logits, informative, neighbours, groups, heeds_outside, is_disputed)
+    return Posterior(targets, logits, informative, neighbours, groups, standing)
+
+
+def _label_scores(
+    x: Tensor, labels: Tensor, num_classes: int, neighbours: Neighbours, folds: Tensor
+) -> Tensor:
+    targets = x.new_zeros(len(x), num_classes).scatter_(1, labels[:, None], 1)
+    scores = knn_scores(neighbours, targets, folds)
+    return scores.add_(ridge_scores(x, targets, folds, penalty=max(len(x) / x.shape[1], 1)))
 
 
 def _first_posterior(scores: Tensor, labels: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Fit a linear head in closed form: ridge regression on each image's likely true class."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -27,6 +28,7 @@ class Examples:
         units: the same number for images that no split may part: copies, and a user's groups.
         names: the weight ``[C, D]`` of a zero-shot classifier, if there is one.
         fixed: marks the labels that a fix gave, which cleaning leaves alone.
+        classes: what messages call them.
     """
 
     features: Tensor
@@ -37,6 +39,7 @@ class Examples:
     num_classes: int
     names: Tensor | None = None
     fixed: Tensor | None = None
+    classes: Sequence[str] = ()
 
     def __getitem__(self, chosen: Tensor) -> Self:
         keys = ("features", "labels", "domains", "copies", "units", "fixed")
@@ -147,7 +150,7 @@ def _targets(
     if not cleans:
         return given, None, examples.labels[:0]
     posterior = examples.posterior()
-    flags = flag(posterior, examples.labels, examples.domains, who)
+    flags = flag(posterior, examples.labels, examples.domains, who, examples.classes)
     is_kept = ((flags.score > 0.5) & ~flags.flagged) | (not posterior.informative)
     if examples.fixed is not None:
         is_kept |= examples.fixed

@@ -53,7 +53,7 @@ class Findings:
         assert data.copies is not None
         exact, original = map(first_of_group, torch.from_numpy(data.copies[images]).T)
         posterior = infer(features, labels, len(data.classes), groups, original, outside)
-        flags = flag(posterior, labels, domains, who="the audit")
+        flags = flag(posterior, labels, domains, who="the audit", classes=data.classes)
         outlier = outlier_scores(features, posterior, domains)
         return cls(data, images, posterior, flags, outlier, exact, original)
 

@@ -46,7 +46,7 @@ def test_a_caveat_says_when_small_classes_keep_their_wrong_labels():
 
 def test_those_of_other_names_change_nothing_or_if_sure_are_refused(capsys):
     labels, outside = corrupted(TRUTH, 5, "symm_exc", 0.3), logits_of((TRUTH + 2) % 5, 3)
-    with pytest.raises(dg.UserError, match="sure that most labels are wrong"):
+    with pytest.raises(dg.UserError, match="most classes bear one another's labels"):
         dg.find_wrong_labels(X, labels, probabilities=outside.softmax(dim=1))
     found = dg.find_wrong_labels(X, labels)
     assert found.equals(dg.find_wrong_labels(X, labels, probabilities=(outside / 20).softmax(1)))
@@ -58,6 +58,23 @@ def test_labels_hardly_better_than_chance_do_not_spoil_good_ones(seed):
     labels, outside = corrupted(TRUTH, 5, "symm_exc", 0.75, seed), logits_of(TRUTH, 3.5, seed)
     found = dg.find_wrong_labels(X, labels, probabilities=outside.softmax(dim=1))
     assert np.mean(found.suggested == TRUTH.numpy()) > 0.95
+
+
+def test_a_swapped_pair_among_right_ones_is_refused_by_name():
+    x, truth, _ = clusters([40] * 8)
+    probabilities = F.one_hot(truth)[:, [0, 1, 5, 3, 4, 2, 6, 7]]
+    with pytest.raises(dg.UserError, match="that c, f bear one another's labels"):
+        dg.find_wrong_labels(x, np.array(list("abcdefgh"))[truth], probabilities=probabilities)
+
+
+@pytest.mark.parametrize("rate", [0, 0.3])
+def test_a_class_that_they_miss_goes_by_its_labels(rate, capsys):
+    labels = corrupted(TRUTH, 5, "symm_exc", rate)
+    outside = logits_of(TRUTH, 3) - 30 * F.one_hot(torch.tensor(1), 5)
+    found = dg.find_wrong_labels(X, labels, probabilities=outside.softmax(dim=1))
+    assert found.score.mean() == pytest.approx(rate, abs=0.03)
+    assert np.mean(found.suggested[(TRUTH == 1).numpy()] == 1) > 0.9
+    assert "do not bear them out: 1." in capsys.readouterr().err
 
 
 def test_random_ones_are_seldom_credible():

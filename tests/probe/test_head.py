@@ -153,7 +153,7 @@ def with_names(rate, lead):
 
 def test_sure_names_against_most_labels_are_refused_but_heeded_in_a_fold():
     data, truth = with_names(0.8, lead=9)
-    with pytest.raises(UserError, match="sure that most labels are wrong"):
+    with pytest.raises(UserError, match="most classes bear one another's labels"):
         fit_head(data, True, who="the cleaning")
     assert (as_new(data) == truth).float().mean() > 0.9
 

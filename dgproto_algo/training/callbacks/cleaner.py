@@ -71,7 +71,9 @@ def flag_training_labels(
     labels = torch.from_numpy(splits.labels[images])
     copies = None if data.originals is None else torch.from_numpy(data.originals[images])
     outside = None if names is None else features @ names.T
-    flags = detect(features, labels, domains, len(data.classes), groups, copies, outside)
+    flags = detect(
+        features, labels, domains, len(data.classes), groups, copies, outside, classes=data.classes
+    )
     if data.unfixed is None or run.spec.first_rules:
         return flags
     is_fixed = torch.from_numpy(data.unfixed != data.labels)[images]

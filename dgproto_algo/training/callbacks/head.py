@@ -82,6 +82,7 @@ class FitHead(Callback):
             copies=torch.from_numpy(copies[images]),
             units=torch.from_numpy(units_of(copies, data.groups)[images]),
             num_classes=len(data.classes),
+            classes=data.classes,
             names=backbone_of(self.model).zero_shot(data.classes, self.hparams),
             fixed=None
             if data.unfixed is None
