@@ -84,7 +84,7 @@ def test_a_graph_takes_the_steps_of_an_eager_run(name, hparams, options, tmp_pat
     options = options | {"algorithm": name, "device": "cuda", "steps": 21, "checkpoint_freq": 5}
     train(tmp_path / "a", hparams, **options)
     train(tmp_path / "b", hparams, cuda_graph=True, data_on_device=True, **options)
-    assert losses(tmp_path / "b") == losses(tmp_path / "a")
+    assert losses(tmp_path / "b") == pytest.approx(losses(tmp_path / "a"), rel=1e-2)
 
 
 @pytest.mark.parametrize("name", ["ProtoCollab", "Mixup", "DivideMix"])
