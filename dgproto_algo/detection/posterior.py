@@ -142,7 +142,9 @@ def _infer(
             outside = patched(outside, own, standing.misnamed)
         informative, targets = True, outside_posterior(outside, labels)
 
-    wide, firmness = kernel_features(x), FIRMNESS if outside is None else OUTSIDE_FIRMNESS
+    # Where most labels are right, w must stay free: a low one is the sign of confusable classes.
+    is_held = outside is not None and targets.gather(1, labels[:, None]).mean() < 0.5
+    wide, firmness = kernel_features(x), OUTSIDE_FIRMNESS if is_held else FIRMNESS
     for _ in range(2):
         scores = ridge_scores(wide, targets, folds, penalty=1)
         scores += knn_scores(neighbours, targets, folds).mul_(KNN_WEIGHT)
