@@ -133,11 +133,12 @@ def unsettled_classes(posterior: Posterior, labels: Tensor) -> Tensor:
 
     Such labels are just as likely if the two names are the other way round. Class names can tell.
     """
+    if posterior.standing and posterior.standing.is_heeded:
+        return labels[:0]
     predicted, classes = posterior.probabilities.argmax(dim=1), posterior.logits.shape[1]
     cells, counts = (predicted * classes + labels)[predicted != labels].unique(return_counts=True)
     sizes = predicted.bincount(minlength=classes)[cells // classes]
-    has_rival = (counts > RIVAL_SHARE * sizes) & (counts >= 2 * MIN_CLASS_SIZE)
-    cells = cells[has_rival & (not (posterior.standing and posterior.standing.is_heeded))]
+    cells = cells[(counts > RIVAL_SHARE * sizes) & (counts >= 2 * MIN_CLASS_SIZE)]
     return torch.cat([cells // classes, cells % classes]).unique()
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from scipy.optimize import minimize
-from scipy.stats import binom
+from scipy.special import bdtr  # binom.cdf, without the half second that scipy.stats takes to load
 from torch import Tensor
 
 from dgproto_algo.detection.noise_model import NoiseModel, anchor_counts
@@ -60,7 +60,8 @@ def misnamed_classes(outside: Tensor, labels: Tensor) -> Tensor:
     """Mark the labels ``[C]`` that they name only by chance, and far less than the median one."""
     sizes, hits, by_chance = _agreement(outside, labels)
     usual = (hits / sizes)[sizes > 0].median().clamp(max=SURE).item()
-    return (hits <= by_chance) & torch.from_numpy(binom.cdf(hits, sizes, usual) < MISNAMED_P)
+    is_rare = bdtr(hits.numpy(), sizes.numpy(), usual) < MISNAMED_P
+    return (hits <= by_chance) & torch.from_numpy(is_rare)
 
 
 def _agreement(outside: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:

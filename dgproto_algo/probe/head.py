@@ -46,11 +46,8 @@ class Examples:
         columns = {key: each[chosen] for key in keys if (each := getattr(self, key)) is not None}
         return dataclasses.replace(self, **columns)
 
-    def zero_shot_logits(self) -> Tensor | None:
-        return None if self.names is None else self.features @ self.names.T
-
     def posterior(self) -> Posterior:
-        outside = self.zero_shot_logits()
+        outside = None if self.names is None else self.features @ self.names.T
         return infer(self.features, self.labels, self.num_classes, self.units, self.copies, outside)
 
     def folds(self) -> list[tuple[Tensor, Tensor]]:
