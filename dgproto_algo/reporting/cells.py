@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from statistics import fmean, pstdev, stdev
 
-from dgproto_algo.reporting.selection import SELECTIONS, Pick
+from dgproto_algo.reporting.rules import SELECTIONS
+from dgproto_algo.reporting.selection import Pick
 from dgproto_algo.spec.rows import Noise, Pairs, Setting
 from dgproto_algo.spec.run import RunSpec
 

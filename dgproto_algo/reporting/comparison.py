@@ -16,8 +16,8 @@ from statistics import fmean, stdev
 from dgproto_algo.errors import UserError, some
 from dgproto_algo.hparams.spec import Role
 from dgproto_algo.reporting.cells import CONFIDENCE, Cell, Difference, Row
+from dgproto_algo.reporting.grouping import group_by
 from dgproto_algo.reporting.naming import matches_name
-from dgproto_algo.reporting.selection import group_by
 from dgproto_algo.spec.rows import Setting
 
 BEST = "best"

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dgproto_algo.errors import UserError, some, warn
+from dgproto_algo.reporting.grouping import group_by
 from dgproto_algo.reporting.reading import FinishedRun, read_folder, read_runs_file
 from dgproto_algo.reporting.runs_file import is_runs_file
-from dgproto_algo.reporting.selection import by_row, group_by
+from dgproto_algo.reporting.selection import by_row
 from dgproto_algo.spec.rows import disambiguated_settings
 from dgproto_algo.store.folder import RunFolder
 from dgproto_algo.text import counted

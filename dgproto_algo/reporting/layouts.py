@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dgproto_algo.reporting import paper
 from dgproto_algo.reporting.cells import TEST_METRICS, Row
 from dgproto_algo.reporting.comparison import BEST
+from dgproto_algo.reporting.grouping import group_by
 from dgproto_algo.reporting.notes import (
     baseline_note,
     marks_explained,
@@ -13,7 +14,6 @@ from dgproto_algo.reporting.notes import (
     setting_notes,
 )
 from dgproto_algo.reporting.pivot import Key, Pivot
-from dgproto_algo.reporting.selection import group_by
 from dgproto_algo.reporting.table import Column, Line, Style, Table
 
 _MAX_INLINE_COLUMNS = 2  # columns whose differences fit beside them

@@ -6,7 +6,7 @@ from dataclasses import replace
 from dgproto_algo.errors import UserError, unknown
 from dgproto_algo.hparams.spec import Role
 from dgproto_algo.reporting.cells import Row
-from dgproto_algo.reporting.selection import group_by
+from dgproto_algo.reporting.grouping import group_by
 from dgproto_algo.spec.rows import Noise, Pairs, Setting, pairs_text
 from dgproto_algo.spec.run import RunSpec
 

@@ -6,7 +6,7 @@ from dgproto_algo.errors import some
 from dgproto_algo.reporting.cells import CONFIDENCE, Row
 from dgproto_algo.reporting.comparison import BEST
 from dgproto_algo.reporting.edges import edges_note
-from dgproto_algo.reporting.selection import group_by
+from dgproto_algo.reporting.grouping import group_by
 from dgproto_algo.spec.rows import Pairs, pairs_text
 
 

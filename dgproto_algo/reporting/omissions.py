@@ -5,8 +5,10 @@ from collections import defaultdict
 from dgproto_algo.errors import UserError, some, warn
 from dgproto_algo.reporting import paper
 from dgproto_algo.reporting.cells import TEST_METRICS, Row
+from dgproto_algo.reporting.grouping import group_by
 from dgproto_algo.reporting.reading import FinishedRun
-from dgproto_algo.reporting.selection import LeaveOneOut, Pick, group_by
+from dgproto_algo.reporting.rules import LeaveOneOut
+from dgproto_algo.reporting.selection import Pick
 from dgproto_algo.text import counted
 
 _FITTED_ON_ALL = (

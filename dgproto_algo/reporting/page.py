@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from dgproto_algo.reporting import drawing, plots
 from dgproto_algo.reporting.cells import Row
+from dgproto_algo.reporting.grouping import group_by
 from dgproto_algo.reporting.layouts import (
     ablation_tables,
     columns_tables,
@@ -20,7 +21,7 @@ from dgproto_algo.reporting.layouts import (
 from dgproto_algo.reporting.naming import noise_title
 from dgproto_algo.reporting.order import noise_order
 from dgproto_algo.reporting.pivot import Pivot
-from dgproto_algo.reporting.selection import SELECTIONS, group_by
+from dgproto_algo.reporting.rules import SELECTIONS
 from dgproto_algo.reporting.table import Style, Table
 
 Controls = dict[str, dict[str, list[Row]]]  # the rows behind each option of each control

@@ -9,8 +9,8 @@ from statistics import fmean
 from typing import NamedTuple
 
 from dgproto_algo.reporting.cells import Cell, Difference, Row, average_of
+from dgproto_algo.reporting.grouping import group_by
 from dgproto_algo.reporting.notes import marks_explained, row_notes, with_dagger
-from dgproto_algo.reporting.selection import group_by
 from dgproto_algo.reporting.table import ABSENT, Column, Line, Style, Table
 from dgproto_algo.spec.protocols import PAPER
 from dgproto_algo.spec.rows import ABLATED, Noise, Pairs, pairs_text

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from dgproto_algo.reporting.cells import Cell, Row, average_of
 from dgproto_algo.reporting.comparison import compare
+from dgproto_algo.reporting.grouping import group_by
 from dgproto_algo.reporting.naming import noise_title
 from dgproto_algo.reporting.notes import with_dagger
 from dgproto_algo.reporting.order import method_order, noise_order
-from dgproto_algo.reporting.selection import group_by
 from dgproto_algo.reporting.table import Line
 
 _ROW_FACETS = ("dataset", "noise", "selection", "metric")  # "domain" varies within a row

@@ -14,10 +14,10 @@ from dgproto_algo.errors import some
 from dgproto_algo.reporting.cells import CONFIDENCE, Row
 from dgproto_algo.reporting.comparison import BEST
 from dgproto_algo.reporting.drawing import grid, series_style, styled
+from dgproto_algo.reporting.grouping import group_by
 from dgproto_algo.reporting.notes import marks_explained, row_labels, row_notes
 from dgproto_algo.reporting.order import method_order, noise_order
 from dgproto_algo.reporting.pivot import Pivot
-from dgproto_algo.reporting.selection import group_by
 from dgproto_algo.spec.rows import Noise
 
 

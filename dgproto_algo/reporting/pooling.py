@@ -7,7 +7,8 @@ from statistics import fmean
 
 from dgproto_algo.caveats import caveat_sentences
 from dgproto_algo.reporting.cells import Cell, Row, average_of, is_single_source
-from dgproto_algo.reporting.selection import OPTIMISER_KEYS, Pick, group_by
+from dgproto_algo.reporting.grouping import group_by
+from dgproto_algo.reporting.selection import OPTIMISER_KEYS, Pick
 from dgproto_algo.spec.rows import Setting, pairs_text
 from dgproto_algo.spec.shared import shared_defaults
 

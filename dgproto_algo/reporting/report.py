@@ -18,7 +18,8 @@ from dgproto_algo.reporting.order import row_order
 from dgproto_algo.reporting.pivot import Pivot
 from dgproto_algo.reporting.pooling import build_rows
 from dgproto_algo.reporting.reading import FinishedRun
-from dgproto_algo.reporting.selection import SELECTIONS, Pick, select
+from dgproto_algo.reporting.rules import SELECTIONS
+from dgproto_algo.reporting.selection import Pick, select
 from dgproto_algo.reporting.table import Style, Table
 from dgproto_algo.reporting.tidy import as_csv, tidy_rows
 
