@@ -70,6 +70,11 @@ class DomainData(ImageTable):
         """Every image's label in the source, whether or not fixes were applied."""
         return self.labels if self.unfixed is None else self.unfixed
 
+    @property
+    def is_fixed(self) -> NDArray[np.bool_]:
+        """A mask of the images whose label ``--fixes`` has changed."""
+        return self.labels != self.labels_before_fixes
+
     @cached_property
     def kept(self) -> NDArray[np.bool_]:
         """A mask of the images that ``--fixes`` does not drop."""

@@ -54,7 +54,6 @@ def examples_of(run: Run, model: Any, evaluator: Evaluator, parts: list[Part]) -
     has_truth_only = data.labels[images] < 0
     labels = np.where(is_trained | has_truth_only, splits.labels[images], data.labels[images])
     copies = np.arange(len(data.labels)) if data.copies is None else data.copies[:, 1]
-    is_fixed = None if data.unfixed is None else torch.tensor(data.unfixed != data.labels)[images]
     return Examples(
         features,
         labels=torch.from_numpy(labels),
@@ -63,5 +62,5 @@ def examples_of(run: Run, model: Any, evaluator: Evaluator, parts: list[Part]) -
         units=torch.from_numpy(merge_groups(copies, data.groups)[images]),
         num_classes=len(data.classes),
         names=backbone_of(model).zero_shot(data.classes, run.hparams),
-        fixed=is_fixed,
+        fixed=torch.from_numpy(data.is_fixed[images]),
     )

@@ -117,12 +117,9 @@ def _truth(data: DomainData, examples: Examples, images: Indices) -> Truth:
 
     The detector is given the labels as they were before the user's fixes.
     """
-    unfixed = examples.labels
-    if data.unfixed is not None:
-        before = data.unfixed[images]
-        is_fixed = (before != data.labels[images]) & (before >= 0)
-        unfixed = torch.from_numpy(np.where(is_fixed, before, unfixed))
-    truth = Truth.of(examples, unfixed)
+    before = data.labels_before_fixes[images]
+    unfixed = np.where(data.is_fixed[images] & (before >= 0), before, examples.labels)
+    truth = Truth.of(examples, torch.from_numpy(unfixed))
     if data.true_labels is None:
         return truth
     return truth.with_known(torch.from_numpy(data.true_labels[images]))

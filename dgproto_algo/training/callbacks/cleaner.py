@@ -81,8 +81,7 @@ def flag_training_labels(
     among = {"sites": domains, "groups": groups, "copies": copies}
     posterior = infer(features, labels, len(data.classes), **among, outside=outside)
     report_findings(posterior, data.classes, data.domains)
-    is_fixed = None if data.unfixed is None else torch.tensor(data.unfixed != data.labels)[images]
-    return flags_of(posterior, labels, is_fixed)
+    return flags_of(posterior, labels, torch.from_numpy(data.is_fixed[images]))
 
 
 def best_of_each_domain(scores: NDArray[Any], domains: Indices) -> NDArray[np.bool_]:
