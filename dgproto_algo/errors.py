@@ -2,7 +2,8 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 
 class DgprotoError(Exception):
@@ -52,6 +53,20 @@ def some(items: Iterable[object], most: int = 5) -> str:
     names = [str(item) for item in items]
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
+
+
+def left_out_lines(reasons: Mapping[str, str], most: int = 3) -> list[str]:
+    """Return a line for each reason why files were left out, with the first ``most`` of the files.
+
+    ``reasons`` has each file's reason. Any detail after a colon in it is dropped.
+    """
+    by_reason = defaultdict(list)
+    for path, reason in reasons.items():
+        by_reason[reason.partition(":")[0]].append(path)
+    return [
+        f"Left out, {reason} ({len(paths):,}): {some(paths, most)}"
+        for reason, paths in by_reason.items()
+    ]
 
 
 def warn(message: str) -> None:

@@ -2,10 +2,15 @@
 
 import argparse
 import json
-from collections import defaultdict
 
-from dgproto_algo.cli.options import add_flags, add_model_arguments, given_flags, loaded_model
-from dgproto_algo.errors import some
+from dgproto_algo.cli.options import (
+    add_flags,
+    add_model_arguments,
+    add_novelty_arguments,
+    given_flags,
+    loaded_model,
+)
+from dgproto_algo.errors import left_out_lines
 from dgproto_algo.spec.flags import SOURCE_FLAGS, SourceFlags, checked_values
 from dgproto_algo.store.folder import Record
 from dgproto_algo.text import aligned, printable
@@ -24,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("data", metavar="FOLDER_OR_MANIFEST", help="labelled images that the run has not seen")
     add("--format", choices=("text", "json"), default="text")
     add("--data_dir", help="where a manifest's paths start (default: beside it)")
-    add("--assume_new", action="store_true", help="do not look for images that the run has seen")
+    add_novelty_arguments(parser)
     add_flags(parser, "skip_unreadable", "device", "cache_dir", "no_cache", *_READING)
 
 
@@ -35,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
 
     flags = SourceFlags(**checked_values(given_flags(args, *_READING)))
     table, model = labelled_images(args.data, args.data_dir, flags), loaded_model(args)
-    options = given_flags(args, "exact_copies", "skip_unreadable")
+    options = given_flags(args, "exact_copies", "new_groups", "skip_unreadable")
     seen = None
     if not args.assume_new:
         seen = seen_by(args.run, vars(args).get("cache_dir"), flags.exact_copies)
@@ -59,12 +64,7 @@ def report(result: Record) -> str:
         rows = [[pair["label"], pair["predicted"], f"{pair['images']:,}"] for pair in pairs]
         lines += ["", aligned([["labelled", "predicted", "images"], *rows], left=2)]
     lines += ["", f"Scored images that predict would call unknown: {result['taken_for_unknown']:,}"]
-    by_reason = defaultdict(list)
-    for path, reason in result["left_out"].items():
-        by_reason[reason.partition(":")[0]].append(path)
-    for reason, paths in by_reason.items():
-        lines.append(f"Left out, {reason} ({len(paths):,}): {some(paths, 3)}")
-    return "\n".join(lines)
+    return "\n".join([*lines, *left_out_lines(result["left_out"])])
 
 
 def _cells(part: Record) -> list[str]:

@@ -50,6 +50,13 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add("--selection", help="which model: swad, eoa, iid or last (default: any average, else iid)")
 
 
+def add_novelty_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags by which a user vouches that images are new to a run."""
+    add = parser.add_argument
+    add("--new_groups", action="store_true", help="the run has seen none of these images' groups")
+    add("--assume_new", action="store_true", help="do not look for images that the run has seen")
+
+
 def loaded_model(args: argparse.Namespace) -> "TrainedModel":
     """Load the model that the arguments name onto their device, and say which model that is.
 

@@ -5,8 +5,8 @@ import json
 import shlex
 from pathlib import Path
 
-from dgproto_algo.cli.options import add_flags
-from dgproto_algo.errors import some
+from dgproto_algo.cli.options import add_flags, add_novelty_arguments
+from dgproto_algo.errors import left_out_lines
 from dgproto_algo.store.folder import Record
 from dgproto_algo.text import aligned, printable
 
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, help="of the sample (default: 0)")
     add("--data_dir", help="where the run's own images lie, if they have moved")
     add("--selection", help="the model that predicts new images, as for predict")
-    add("--assume_new", action="store_true", help="do not look for images that the run has seen")
+    add_novelty_arguments(parser)
     add_flags(parser, "device", "cache_dir")
 
 
@@ -51,8 +51,7 @@ def run(args: argparse.Namespace) -> None:
 def sample_text(result: Record) -> str:
     """Return text on the sample's size, and on the classes predicted for new and known images."""
     lines = [f"Drew {result['sampled']:,} of {result['images']:,} images"]
-    if left_out := result.get("left_out"):
-        lines.append(f"Left out, as seen by the run or unreadable: {some(left_out, 3)}")
+    lines += left_out_lines(result.get("left_out", {}))
     if "new" in result:
         sites = {name: result[name] for name in ("new", "known") if name in result}
         new = result["new"]["predicted"]

@@ -1,14 +1,12 @@
 """Text reports on a dataset: its counts, its splits, what was left out, and its duplicates."""
 
-from collections import defaultdict
-
 import numpy as np
 
 from dgproto_algo.data.copies import CopySet, copy_sets
 from dgproto_algo.data.dataset import DomainData
 from dgproto_algo.data.splits import Splits, real_noise_rate
 from dgproto_algo.data.table import SPLITS
-from dgproto_algo.errors import some
+from dgproto_algo.errors import left_out_lines, some
 from dgproto_algo.text import aligned, printable
 
 _PART_NAMES = {"in": "training", "val": "validation", "id": "ID test"}
@@ -67,13 +65,7 @@ def reading_report(data: DomainData, splits: Splits | None = None, most: int = 3
         f"Classes ({len(data.classes)}): {some(data.classes, 12)}",
         f"Splits: {splitting}",
     ]
-    by_reason = defaultdict(list)
-    for name, reason in left_out(data, splits).items():
-        by_reason[reason.partition(":")[0]].append(name)
-    lines += [
-        f"Left out, {reason} ({len(names):,}): {some(names, most)}"
-        for reason, names in by_reason.items()
-    ]
+    lines += left_out_lines(left_out(data, splits), most)
     return printable("\n".join(lines))
 
 

@@ -18,7 +18,7 @@ from dgproto_algo.store.metrics import effective_count, interval
 from dgproto_algo.text import name_key
 from dgproto_algo.training.preparation import Run
 from dgproto_algo.workflows.predict import TrainedModel
-from dgproto_algo.workflows.seen import copies_and_reasons
+from dgproto_algo.workflows.seen import check_groups, copies_and_reasons
 
 FORMAT = 1
 _CONFUSIONS = 10
@@ -42,13 +42,17 @@ def evaluate(
     seen: Run | Stored | None,
     *,
     exact_copies: bool = False,
+    new_groups: bool = False,
     skip_unreadable: bool = False,
 ) -> Record:
     """Return the model's accuracy on the table's images: overall, by class and by domain.
 
     Images of unknown classes are left out, as are copies and group mates of the images that the run
-    has ``seen``; the result lists them. A ``true_label`` is preferred to the label.
+    has ``seen``; the result lists them. A ``true_label`` is preferred to the label. With
+    ``new_groups``, the user vouches that the run has seen none of the images' groups.
     """
+    if seen is not None and not new_groups:
+        check_groups(seen, table)
     table = table.with_true_classes()
     names = _match_classes(table.classes, model.classes)
     unknown = np.flatnonzero(~np.isin(table.truth, list(names)))

@@ -18,7 +18,7 @@ from dgproto_algo.data.seen import (
     stored_form,
 )
 from dgproto_algo.data.table import ImageTable
-from dgproto_algo.errors import UserError, warn
+from dgproto_algo.errors import UserError
 from dgproto_algo.store import migrate
 from dgproto_algo.store.folder import RunFolder
 from dgproto_algo.store.record import RunRecord
@@ -58,6 +58,31 @@ def seen_by(path: str, cache_dir: str | None = None, exact_copies: bool = False)
     )
 
 
+def check_groups(seen: Run | Stored, table: ImageTable) -> None:
+    """Raise ``UserError`` if the table's groups cannot be compared with those that a run has seen.
+
+    Another photo of a patient whom the run has seen is no copy, so only its group can show it.
+    """
+    has_groups = group_digests(table, np.arange(len(table.paths))).any()
+    if not isinstance(seen, Run) and "groups" not in seen:
+        if has_groups:
+            raise UserError(
+                "this run stored no groups, so it cannot tell which of these it trained on. Put "
+                "its data back where it was, or pass --new_groups if it has seen none of them"
+            )
+    elif not has_groups and _seen_groups(seen).any():
+        raise UserError(
+            "the run's images have a `group` and these have none, so some may be of groups that it "
+            "trained on. If none is, pass --new_groups. Otherwise remove those, or give `evaluate` "
+            "a label file with a `group` column"
+        )
+
+
+def _seen_groups(seen: Run | Stored) -> Indices:
+    """Return the digests of the names of the groups that a run has seen."""
+    return group_digests(seen.data, seen.seen_images()) if isinstance(seen, Run) else seen["groups"]
+
+
 def copies_and_reasons(
     images: pd.DataFrame,
     table: ImageTable,
@@ -75,27 +100,18 @@ def copies_and_reasons(
         exact_copies = exact_copies or seen.spec.exact_copies
         decoding = dataclasses.replace(model.decoding, side=SIDE, resizing="bilinear")
         thumbnails = dataclasses.replace(files, decoding=decoding)[range(len(images))]
-        seen_images = seen.seen_images()
-        copies = copies_in_data(seen.data, seen_images, thumbnails, list(images.dimensions))
-        seen_groups = group_digests(seen.data, seen_images)
+        copies = copies_in_data(seen.data, seen.seen_images(), thumbnails, list(images.dimensions))
     elif "thumbnails" in seen:
         exact_copies = exact_copies or bool(seen["exact_copies"])
         copies = copies_in_stored(seen, stored_form(files, np.arange(len(images))), exact_copies)
-        seen_groups = seen["groups"]
     else:
-        if table.groups is not None:
-            raise UserError(
-                "this run stored no groups, so it cannot tell which of these it trained on. Put "
-                "its data back where it was, or pass --assume_new if all the groups are new"
-            )
         is_copy = migrate.among_signatures(files, seen["signatures"])
         return images.digest.factorize()[0], np.where(is_copy, _IS_COPY, "")
-    if table.groups is None and seen_groups.any():
-        warn("these images have no `group`, so some may be of groups that the run trained on")
 
     seen_count = len(copies) - len(images)
     first_copy = copies[seen_count:, 0 if exact_copies else 1]
     is_copy = first_copy < seen_count
     groups = group_digests(table, images.row.to_numpy())
-    is_of_group = (groups != 0) & np.isin(groups, np.concatenate([seen_groups, groups[is_copy]]))
+    seen_groups = np.concatenate([_seen_groups(seen), groups[is_copy]])
+    is_of_group = (groups != 0) & np.isin(groups, seen_groups)
     return first_copy, np.select([is_copy, is_of_group], [_IS_COPY, _IS_OF_GROUP], "")

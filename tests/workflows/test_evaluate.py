@@ -59,10 +59,11 @@ def test_altered_training_images_are_left_out_and_new_ones_are_not(run, tmp_path
     marked = trained[20].copy()
     marked.paste("white", (80, 50, 120, 90))
     new = manifest(tmp_path / "new", [trained[23], *altered, marked, *scenes(30, seed=1)])
-    found = evaluated(capsys, run, new)
+    found = evaluated(capsys, run, new, "--new_groups")
     assert found["left_out"] == {f"{index}.png": COPY for index in range(len(altered) + 1)}
     assert found["images"] == 31
-    assert evaluated(capsys, run, new, "--exact_copies")["left_out"] == {"0.png": COPY}
+    exact = evaluated(capsys, run, new, "--new_groups", "--exact_copies")
+    assert exact["left_out"] == {"0.png": COPY}
     assert evaluated(capsys, run, new, "--assume_new")["left_out"] == {}
 
 
@@ -73,22 +74,32 @@ def test_a_group_that_was_trained_on_is_left_out(run, tmp_path, capsys):
     assert found["left_out"] == {"0.png": GROUP, "2.png": GROUP, "23.png": COPY}
 
 
-def test_a_folder_of_one_class_is_scored_and_its_lack_of_groups_is_named(run, tmp_path, capsys):
+@pytest.mark.parametrize("columns", [{}, {"group": ""}], ids=["no column", "an empty column"])
+def test_images_without_groups_are_refused_if_the_run_had_groups(run, columns, tmp_path, capsys):
+    new = manifest(tmp_path / "new", scenes(6, seed=2), **columns)
+    check = ["spotcheck", str(run), str(new.parent), "--output_dir", str(tmp_path / "check")]
+    for words in (["evaluate", str(run), str(new)], check):
+        assert main(words) == 2
+        printed = capsys.readouterr()
+        assert "pass --new_groups" in printed.err and not printed.out
+        assert main([*words, "--new_groups"]) == 0
+        assert "6 images" in capsys.readouterr().out
+
+
+def test_a_folder_of_one_class_is_scored(run, tmp_path, capsys):
     (tmp_path / "dog").mkdir()
     for index, image in enumerate(scenes(6, seed=2)):
         image.save(tmp_path / f"dog/{index}.png")
-    found = evaluated(capsys, run, tmp_path)
+    found = evaluated(capsys, run, tmp_path, "--new_groups")
     right = dg.load_model(run).predict(tmp_path).label == "dog"
     assert (found["images"], found["accuracy"]) == (6, right.mean())
-    assert main(["evaluate", str(run), str(tmp_path)]) == 0
-    assert "have no `group`" in capsys.readouterr().err
 
 
 def test_copies_among_the_new_images_do_not_narrow_the_interval(run, tmp_path, capsys):
     images = scenes(6, seed=2)
-    once = evaluated(capsys, run, manifest(tmp_path / "once", images))
+    once = evaluated(capsys, run, manifest(tmp_path / "once", images), "--new_groups")
     twice = manifest(tmp_path / "twice", [*images, *map(CHANGES["mirrored"], images)])
-    found = evaluated(capsys, run, twice)
+    found = evaluated(capsys, run, twice, "--new_groups")
     assert found["images"] == 12 and found["high"] - found["low"] > 0.9 * (
         once["high"] - once["low"]
     )
@@ -149,7 +160,7 @@ def test_a_true_label_counts_although_no_given_label_names_its_class(run, tmp_pa
     random = np.random.default_rng(5)
     images = [Image.fromarray(random.integers(256, size=(64, 64, 3), dtype=np.uint8)) for _ in "ab"]
     new = manifest(tmp_path / "new", images, label="cat", true_label=["dog", ""])
-    found = evaluated(capsys, run, new)
+    found = evaluated(capsys, run, new, "--new_groups")
     assert found["left_out"] == {} and list(found["by_class"]) == ["cat", "dog"]
 
 

@@ -38,7 +38,8 @@ def spotcheck(
         answers: ``sample.csv`` with its labels filled in, the page's export, or a DataFrame.
         seed: of the sample, 0 by default.
         data_dir: where the run's own images lie, if they have moved.
-        **prediction: ``selection``, ``device``, ``cache_dir`` and ``assume_new``, for new images.
+        **prediction: ``selection``, ``device``, ``cache_dir``, ``assume_new`` and ``new_groups``,
+            for new images.
 
     Returns:
         What ``--format json`` prints. For a sample, how many images were ``sampled`` of how many

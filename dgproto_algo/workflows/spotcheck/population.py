@@ -16,7 +16,7 @@ from dgproto_algo.store.folder import Record, read_json
 from dgproto_algo.store.record import RunRecord
 from dgproto_algo.training.devices import choose_device
 from dgproto_algo.workflows.loading import load_model
-from dgproto_algo.workflows.seen import copies_and_reasons, seen_by
+from dgproto_algo.workflows.seen import check_groups, copies_and_reasons, seen_by
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,7 @@ def new_population(
     device: str = "auto",
     cache_dir: str | None = None,
     assume_new: bool = False,
+    new_groups: bool = False,
 ) -> Population:
     """Return the images in these files and folders with the model's predictions, to sample from.
 
@@ -63,6 +64,11 @@ def new_population(
     """
     sites = {file: path for path in paths for file in image_files([path])}
     files, faults, rows = list(sites), dict[str, str](), []
+    labels = np.zeros(len(files), np.int64)
+    table = ImageTable(classes=[], domains=[], sizes=[], labels=labels, paths=files)
+    seen = None if assume_new else seen_by(str(record.folder.path), cache_dir)
+    if seen is not None and not new_groups:
+        check_groups(seen, table)
     model = load_model(record.folder.path, selection).to(choose_device(device))
     model.cache = cache_home(cache_dir)
     for place, image, probabilities, unknown in model.predictions(files, faults):
@@ -71,10 +77,7 @@ def new_population(
     columns = ["row", "path", "predicted", "support", "unknown", "digest", "dimensions"]
     images = pd.DataFrame(rows, columns=columns)
     images["unit"], reasons = images.digest.factorize()[0], np.full(len(images), "")
-    if len(images) and not assume_new:
-        labels = np.zeros(len(files), np.int64)
-        table = ImageTable(classes=[], domains=[], sizes=[], labels=labels, paths=files)
-        seen = seen_by(str(record.folder.path), cache_dir)
+    if len(images) and seen is not None:
         images["unit"], reasons = copies_and_reasons(images, table, model, seen, exact_copies=False)
     left_out = {path: f"unreadable: {fault}" for path, fault in faults.items()}
     left_out |= {
