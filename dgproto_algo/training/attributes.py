@@ -9,43 +9,37 @@ nothing. ``torch.load`` with ``weights_only`` cannot do this: it builds every ob
 deque or defaultdict at all.
 """
 
-import contextlib
-import functools
-import inspect
-import io
-import logging
-import pickle
-import random
 import sys
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import ModuleType, SimpleNamespace
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from dgproto_algo.errors import UserError
 from dgproto_algo.spec.plugins import is_built_in, is_library, public_name
+from dgproto_algo.training.introspection import (
+    BUILDABLE,
+    CONTAINERS,
+    GENERATORS,
+    bound_names,
+    children_of,
+    host_addresses,
+    identical,
+    is_code_or_resource,
+    is_opaque,
+    is_resource,
+    items_of,
+    may_have_changed,
+    pickled,
+)
 
 Node = dict[str, Any]  # one object. It refers to another by a list with that one's index.
 
 _PLAIN = (type(None), bool, int, float, str)
-_CONTAINERS = (dict, list, deque, set, tuple, frozenset)
-_BUILDABLE = (*_CONTAINERS, nn.Module, Optimizer, LRScheduler, SimpleNamespace)
 _FACTORIES = {kind.__name__: kind for kind in (dict, list, set, int, float)}
-_GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
-    torch.Generator: (lambda g: g.get_state().numpy(), lambda g, s: g.set_state(torch.tensor(s))),
-    random.Random: (random.Random.getstate, random.Random.setstate),
-    np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
-    np.random.Generator: (
-        lambda g: g.bit_generator.state,
-        lambda g, state: setattr(g.bit_generator, "state", state),
-    ),
-}
 
 
 class UnsavableError(Exception):
@@ -53,6 +47,16 @@ class UnsavableError(Exception):
 
     def __init__(self, path: str, kind: str, remedy: str) -> None:
         super().__init__(f"{path} holds a {kind}, which cannot be saved ({remedy})")
+
+
+class _Buffer(NamedTuple):
+    """The addresses of an array's or a tensor's memory, from ``start`` up to ``end``."""
+
+    start: int
+    end: int
+    path: str
+    is_initial: bool
+    is_array: bool
 
 
 class Attributes:
@@ -83,27 +87,35 @@ class Attributes:
             while path in self.objects:
                 path += "'"
             self.objects[path], self.paths[id(value)] = value, path
-            if not _is_code_or_resource(value):
-                self.first[path] = _pickled(value) if _is_opaque(value) else _items(value)
-                queue += _children(path, value)
-            deferred += [(f"{path}.{name}", getattr(value, name)) for name in _bound_names(value)]
+            if not is_code_or_resource(value):
+                self.first[path] = pickled(value) if is_opaque(value) else items_of(value)
+                queue += children_of(path, value)
+            deferred += [(f"{path}.{name}", getattr(value, name)) for name in bound_names(value)]
         self.classes = {_class_name(type(value)): type(value) for value in self.objects.values()}
-        arrays = [value for value in self.objects.values() if isinstance(value, np.ndarray)]
-        self.arrays = {id(_memory_owner(array)) for array in arrays}
+        # A set's order differs between processes, so what only a set holds can have no path.
+        self._pathless = []
+        for path, value in self.objects.items():
+            if isinstance(value, set | frozenset):
+                items = [i for i in value if type(i) not in _PLAIN and id(i) not in self.paths]
+                self._pathless.append((path, items, pickled(items)))
 
     def state(self) -> list[Node]:
         """Return nodes for the objects that may have changed, or raise ``UnsavableError``."""
+        for path, items, first in self._pathless:
+            if pickled(items) != first:
+                raise UnsavableError(path, "set of objects that change", "use a list")
         reopening = [
             self.paths[id(vars(logger))]
             for logger in self._loggers
-            if any(_is_resource(v) and id(v) not in self.paths for v in vars(logger).values())
+            if any(is_resource(v) and id(v) not in self.paths for v in vars(logger).values())
         ]
         writer = _NodeWriter(self)
         # Tensors come first, so that a later view of one is known as such.
         for path in sorted(self.first, key=lambda at: not isinstance(self.objects[at], Tensor)):
             value = self.objects[path]
-            if path not in reopening and _may_have_changed(value, self.first[path]):
+            if path not in reopening and may_have_changed(value, self.first[path]):
                 writer.refer(value, path)
+        writer.check_arrays_share_no_memory()
         return writer.nodes
 
     def restore(self, nodes: list[Node]) -> None:
@@ -125,7 +137,7 @@ class Attributes:
             cls = getattr(cls, attribute, None)
         if not isinstance(cls, type):
             return None
-        is_known = issubclass(cls, (*_BUILDABLE, *_GENERATORS)) or hasattr(cls, "get_params")
+        is_known = issubclass(cls, (*BUILDABLE, *GENERATORS)) or hasattr(cls, "get_params")
         return cls if is_known or is_built_in(module) or not is_library(module) else None
 
 
@@ -137,6 +149,7 @@ class _NodeWriter:
         self.nodes: list[Node] = []
         self._seen: dict[int, tuple[Any, int]] = {}  # holds each value, so that no id is reused
         self._memory: dict[object, Tensor] = {}  # the tensors of which others may be views
+        self._buffers: list[_Buffer] = []
 
     def refer(self, value: Any, path: str) -> Any:
         """Return a plain value itself, or else ``[index]`` of its node, which is added if new."""
@@ -149,21 +162,35 @@ class _NodeWriter:
             node |= self._describe(value, self.initial.paths.get(id(value), path))
         return [self._seen[id(value)][1]]
 
+    def check_arrays_share_no_memory(self) -> None:
+        """Raise ``UnsavableError`` if an array shares memory that would be restored as two copies.
+
+        Two initial objects may share it, since both are restored in place.
+        """
+        furthest = None  # of the buffers so far, the one that ends last
+        for buffer in sorted(self._buffers, key=lambda buffer: (buffer.start, -buffer.end)):
+            if furthest and buffer.start < furthest.end and (buffer.is_array or furthest.is_array):
+                for view in (buffer, furthest):
+                    if not view.is_initial:
+                        raise UnsavableError(view.path, "view of another array", "copy it")
+            if not furthest or buffer.end > furthest.end:
+                furthest = buffer
+
     def _describe(self, value: Any, path: str) -> Node:
         """Return the node that serialises one object, or raise ``UnsavableError``."""
         is_initial, first = id(value) in self.initial.paths, self.initial.first
         node: Node = {"at": path} if is_initial else {}
-        if is_initial and not (path in first and _may_have_changed(value, first[path])):
+        if is_initial and not (path in first and may_have_changed(value, first[path])):
             return node
         if isinstance(value, torch.device):
             return {"device": self._is_on_host(value)}
-        if _is_code_or_resource(value) or _is_opaque(value):
+        if is_code_or_resource(value) or is_opaque(value):
             raise _refusal(path, value)
+        if addresses := host_addresses(value):
+            self._buffers.append(_Buffer(*addresses, path, is_initial, not torch.is_tensor(value)))
         if isinstance(value, Tensor):
             return node | self._tensor(value, path, is_initial)
         if isinstance(value, np.ndarray | np.generic):
-            if not is_initial and id(_memory_owner(value)) in self.initial.arrays:
-                raise UnsavableError(path, "view of another array", "copy it")
             data = torch.tensor(np.frombuffer(value.tobytes(), np.uint8))
             facts = {"dtype": value.dtype.str, "shape": value.shape}
             return node | facts | {"array": data, "is_number": isinstance(value, np.generic)}
@@ -172,11 +199,11 @@ class _NodeWriter:
             is_buildable = self.initial.class_named(node["class"]) is type(value)
             if not is_buildable or node.get("factory") not in (None, *_FACTORIES):
                 raise _refusal(path, value)
-        if type(value) in _GENERATORS:
-            node["random"] = self.refer(_GENERATORS[type(value)][0](value), path)
+        if type(value) in GENERATORS:
+            node["random"] = self.refer(GENERATORS[type(value)][0](value), path)
         elif isinstance(value, dict):
             node |= self._changed_entries(value, path, first[path] if is_initial else [])
-        elif isinstance(value, _CONTAINERS):
+        elif isinstance(value, CONTAINERS):
             node["items"] = [self.refer(item, path) for item in value]
         return node
 
@@ -200,7 +227,7 @@ class _NodeWriter:
 
         The rest are left out, since a resumed process may set them up otherwise.
         """
-        keeps_keys = _identical([*value][: len(first) // 2], first[::2])
+        keeps_keys = identical([*value][: len(first) // 2], first[::2])
         kept = dict(zip(first[::2], first[1::2], strict=True)) if keeps_keys else {}
         entries, owner = [], path.removesuffix(".__dict__")
         for key, item in value.items():
@@ -216,7 +243,7 @@ class _NodeWriter:
             "requires_grad": value.is_leaf and value.requires_grad,
             "grad": self.refer(value.grad, path) if value.is_leaf else None,
         }
-        if not is_initial and _bound_names(value) and vars(value):
+        if not is_initial and bound_names(value) and vars(value):
             node["vars"] = self.refer(vars(value), path)
         storage = value.untyped_storage()
         place = storage.data_ptr(), value.dtype
@@ -274,7 +301,7 @@ class _NodeReader:
         if cls is np.random.Generator:
             kinds = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}
             return cls(kinds[node["bits"]]())
-        if cls in _GENERATORS:
+        if cls in GENERATORS:
             return cls()
         if issubclass(cls, tuple | frozenset):
             items = list(map(self.read, node["items"]))
@@ -298,7 +325,7 @@ class _NodeReader:
         if "vars" in node:
             vars(value).update(self.read(node["vars"]))
         if "random" in node:
-            _GENERATORS[type(value)][1](value, self.read(node["random"]))
+            GENERATORS[type(value)][1](value, self.read(node["random"]))
         if node.get("clear"):
             value.clear()
         for key, item in node.get("entries", ()):
@@ -324,7 +351,7 @@ class _NodeReader:
 def _refusal(path: str, value: Any) -> UnsavableError:
     """Return the error that the value at ``path`` cannot be saved, with a remedy for its kind."""
     remedy = "keep its state in numbers, tensors, arrays or plain containers"
-    if _is_code_or_resource(value):
+    if is_code_or_resource(value):
         remedy = "make it in build() or on_start()"
     elif isinstance(value, Iterator):
         remedy = "keep a counter or a list in its place"
@@ -348,92 +375,6 @@ def _array(node: Node) -> Any:
     return np.frombuffer(data, node["dtype"]).reshape(node["shape"]).copy()
 
 
-def _memory_owner(array: Any) -> Any:
-    """Return the object whose memory an array uses."""
-    return array if array.base is None else array.base
-
-
 def _class_name(cls: type) -> str:
     """Return ``module:qualname``."""
     return f"{cls.__module__}:{cls.__qualname__}"
-
-
-def _is_resource(value: Any) -> bool:
-    """Say whether the value is a file, a logger, or a library's object that can be closed."""
-    if isinstance(value, Iterator | nn.Module):
-        return isinstance(value, io.IOBase)
-    kind = type(value)
-    is_closable = hasattr(kind, "close") or hasattr(kind, "finish")
-    return (is_closable and is_library(kind.__module__)) or isinstance(value, logging.Logger)
-
-
-def _is_code_or_resource(value: Any) -> bool:
-    """Say whether the value is a class, module, function or resource, and so holds no progress."""
-    is_code = isinstance(value, type | ModuleType | functools.partial) or inspect.isroutine(value)
-    return is_code or _is_resource(value)
-
-
-def _is_opaque(value: Any) -> bool:
-    """Say whether the value may hold state that its items and its ``vars()`` do not show."""
-    kind: Any = type(value)
-    if isinstance(value, Tensor):
-        return value.layout != torch.strided or value.is_complex() or value.is_quantized
-    if isinstance(value, np.ndarray | np.generic):
-        return value.dtype.kind in "OV"
-    if isinstance(value, _BUILDABLE) or kind in _GENERATORS:
-        return False
-    has_slots = bool(getattr(kind, "__slots__", ()))
-    return kind.__new__ is not object.__new__ or has_slots or not hasattr(value, "__dict__")
-
-
-def _items(value: Any) -> list[Any]:
-    """Return a container's items, or a dict's keys and values in turn."""
-    if isinstance(value, dict):
-        return [part for entry in value.items() for part in entry]
-    return list(value) if isinstance(value, _CONTAINERS) else []
-
-
-def _children(path: str, value: Any) -> list[tuple[str, Any]]:
-    """Return the path and the value of each item of a container, and of an object's ``vars()``."""
-    children: list[tuple[str, Any]] = []
-    if isinstance(value, dict):
-        for at, (key, item) in enumerate(value.items()):
-            name = f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{at}]"
-            children.append((path.removesuffix(".__dict__") + name, item))
-    elif isinstance(value, list | tuple | deque):
-        children += [(f"{path}[{at}]", item) for at, item in enumerate(value)]
-    if hasattr(value, "__dict__") and not (isinstance(value, Tensor) or _is_opaque(value)):
-        children.append((f"{path}.__dict__", vars(value)))
-    return children
-
-
-def _bound_names(value: Any) -> list[str]:
-    """Return the names of the attributes in which a tensor, partial or method holds objects."""
-    if type(value) in (Tensor, nn.Parameter):
-        return ["__dict__"]
-    if isinstance(value, functools.partial):
-        return ["func", "args", "keywords"]
-    return ["__self__"] if inspect.isroutine(value) and hasattr(value, "__self__") else []
-
-
-def _pickled(value: Any) -> bytes | None:
-    """Return the value's pickle, or None if it has none. It only shows changes; none is loaded."""
-    with contextlib.suppress(Exception):  # whatever the object's own methods raise
-        return pickle.dumps(value)
-    return None
-
-
-def _may_have_changed(value: Any, first: Any) -> bool:
-    """Say whether the value may differ from ``first``, its initial items or pickle."""
-    if _is_opaque(value):
-        return isinstance(value, Iterator) if first is None else _pickled(value) != first
-    if isinstance(value, np.ndarray):
-        return value.flags.writeable
-    if isinstance(value, (Tensor, *_GENERATORS)):  # a write through .data leaves no trace
-        return True
-    return not _identical(_items(value), first)
-
-
-def _identical(now: list[Any], first: list[Any]) -> bool:
-    """Say whether two lists hold the very same objects, in the same order."""
-    return len(now) == len(first) and all(a is b for a, b in zip(now, first, strict=True))
