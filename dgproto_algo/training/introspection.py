@@ -107,6 +107,7 @@ class _DataPickler(pickle.Pickler):
 
     def persistent_id(self, value: Any) -> int | None:
         """Return the ``id`` that stands for a class, function, module or resource; else None."""
+        # Unlike in is_code_or_resource, bound methods and partials do not count: they hold data.
         is_code = isinstance(value, type | FunctionType | ModuleType)
         return id(value) if is_code or is_resource(value) else None
 
