@@ -96,14 +96,14 @@ class Attributes:
         self._pathless = []
         for path, value in self.objects.items():
             if isinstance(value, set | frozenset):
-                items = [i for i in value if type(i) not in _PLAIN and id(i) not in self.paths]
-                self._pathless.append((path, items, pickled(items)))
+                items = [item for item in value if type(item) not in _PLAIN]
+                self._pathless.append((path, items, pickled(items, ignored=self.paths)))
 
     def state(self) -> list[Node]:
         """Return nodes for the objects that may have changed, or raise ``UnsavableError``."""
         for path, items, first in self._pathless:
-            if pickled(items) != first:
-                raise UnsavableError(path, "set of objects that change", "use a list")
+            if first is None or pickled(items, ignored=self.paths) != first:
+                raise UnsavableError(path, "set of objects that may change", "use a list")
         reopening = [
             self.paths[id(vars(logger))]
             for logger in self._loggers

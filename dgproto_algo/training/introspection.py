@@ -7,8 +7,10 @@ import io
 import logging
 import pickle
 import random
+import threading
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -31,6 +33,7 @@ GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] =
         lambda g, state: setattr(g.bit_generator, "state", state),
     ),
 }
+_WITHOUT_DATA = (type(threading.Lock()), type(threading.RLock()), weakref.ref)
 
 
 def is_resource(value: Any) -> bool:
@@ -103,19 +106,27 @@ def host_addresses(value: Any) -> tuple[int, int] | None:
 
 
 class _DataPickler(pickle.Pickler):
-    """Pickles the data of objects that also hold a lambda or a file, which ``pickle`` refuses."""
+    """Pickles the data of objects that also hold a lambda or a lock, which ``pickle`` refuses."""
+
+    ignored: Container[int] = ()  # the ids of objects whose data is left out
 
     def persistent_id(self, value: Any) -> int | None:
-        """Return the ``id`` that stands for a class, function, module or resource; else None."""
+        """Return the ``id`` that stands for code, a resource or an ignored object; else None."""
         # Unlike in is_code_or_resource, bound methods and partials do not count: they hold data.
         is_code = isinstance(value, type | FunctionType | ModuleType)
-        return id(value) if is_code or is_resource(value) else None
+        is_left_out = is_code or is_resource(value) or isinstance(value, _WITHOUT_DATA)
+        return id(value) if is_left_out or id(value) in self.ignored else None
 
 
-def pickled(value: Any) -> bytes | None:
-    """Return the value's pickle, or None if it has none. It only shows changes; none is loaded."""
+def pickled(value: Any, ignored: Container[int] = ()) -> bytes | None:
+    """Return the value's pickle, or None if it has none. It only shows changes; none is loaded.
+
+    Changes within the objects whose ids are ``ignored`` do not show.
+    """
+    pickler = _DataPickler(file := io.BytesIO())
+    pickler.ignored = ignored
     with contextlib.suppress(Exception):  # whatever the object's own methods raise
-        _DataPickler(file := io.BytesIO()).dump(value)
+        pickler.dump(value)
         return file.getvalue()
     return None
 

@@ -1,6 +1,7 @@
 """State that hides in slots, sets or shared memory is restored or refused, and never lost."""
 
 import dataclasses
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -20,6 +21,9 @@ class Slotted:
 class Counter:
     calls = 0
 
+    def __init__(self):
+        self.lock = threading.RLock()
+
 
 def tracked(owner):
     return Attributes({"owner": owner}, {}, [], torch.device("cpu"))
@@ -31,7 +35,9 @@ def resumed(stopped, attributes, fresh):
     return fresh
 
 
-@pytest.mark.parametrize("function", [None, lambda: 1, np.random.RandomState(0).rand])
+@pytest.mark.parametrize(
+    "function", [None, lambda: 1, np.random.RandomState(0).rand, threading.Lock()]
+)
 def test_a_helper_with_slots_is_refused_once_it_has_changed(function):
     attributes = tracked(owner := SimpleNamespace(helper=Slotted(0, function)))
     assert attributes.state() == []
@@ -45,8 +51,22 @@ def test_a_helper_that_only_a_set_holds_is_refused_once_it_has_changed(kind):
     attributes = tracked(SimpleNamespace(helpers=kind([helper := Counter(), (1, 2), "a"])))
     assert attributes.state() == []
     helper.calls = 1
-    with pytest.raises(UnsavableError, match="helpers holds a set of objects that change"):
+    with pytest.raises(UnsavableError, match="helpers holds a set of objects that may change"):
         attributes.state()
+
+
+def test_a_set_is_refused_if_it_cannot_be_told_whether_its_helper_has_changed():
+    (helper := Counter()).steps = (step for step in range(3))
+    with pytest.raises(UnsavableError, match="helpers holds a set of objects that may change"):
+        tracked(SimpleNamespace(helpers={helper})).state()
+
+
+def test_a_set_of_named_parameters_is_restored():
+    layers = torch.nn.Linear(2, 1), torch.nn.Linear(2, 1)
+    stopped, fresh = (SimpleNamespace(layer=x, named={*x.named_parameters()}) for x in layers)
+    attributes = tracked(stopped)
+    stopped.layer.bias.data.fill_(7)
+    assert dict(resumed(stopped, attributes, fresh).named)["bias"].item() == 7
 
 
 def test_a_helper_in_a_set_is_restored_if_an_attribute_holds_it_too():
