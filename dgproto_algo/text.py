@@ -18,10 +18,16 @@ def read_text(path: Path) -> str:
         return path.read_text(json.detect_encoding(file.read(4)))
 
 
+def trimmed_name(name: str) -> str:
+    """Return a name without invisible letters, extra spaces or the punctuation after its words."""
+    name = name.translate(_INVISIBLE)
+    has_words = any(letter.isalnum() for letter in name)  # unlike Morse code's "-."
+    return " ".join(name.rstrip(" .,;:。、" if has_words else " ").split()) or name
+
+
 def plain_name(name: str) -> str:
-    """Return a name in NFKC form, without invisible letters, extra spaces or final punctuation."""
-    name = unicodedata.normalize("NFKC", name).translate(_INVISIBLE)
-    return " ".join(name.rstrip(" .,;:。、").split()) or name
+    """Return a name trimmed and in NFKC form, in which full-width letters are ordinary ones."""
+    return trimmed_name(unicodedata.normalize("NFKC", name))
 
 
 def name_key(name: str) -> str:

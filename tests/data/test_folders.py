@@ -123,6 +123,27 @@ def test_two_spellings_in_one_domain_are_two_classes(folders, capsys):
     assert "as different names" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("slip", ["cat.", "cat ", "cat\u200b"])
+def test_a_folder_with_a_stray_mark_joins_its_twin_in_the_same_domain(folders, slip):
+    move(folders / DOMAINS[0] / "dog", folders / DOMAINS[0] / "Cat")
+    expected = load(folders)
+    (folders / DOMAINS[0] / slip).mkdir()
+    last = max((folders / DOMAINS[0] / "cat").iterdir())
+    last.rename(folders / DOMAINS[0] / slip / last.name)
+    found = load(folders)
+    assert found.classes == ["Cat", "cat", "dog", "fox"]
+    assert found.labels.tolist() == expected.labels.tolist()
+
+
+def test_names_of_punctuation_or_of_similar_symbols_stay_apart(folders):
+    for domain in DOMAINS:
+        for old, new in {"cat": "-", "dog": "-.", "fox": "R"}.items():
+            move(folders / domain / old, folders / domain / new)
+    (symbol := folders / DOMAINS[0] / "\N{DOUBLE-STRUCK CAPITAL R}").mkdir()
+    max((folders / DOMAINS[0] / "R").iterdir()).rename(symbol / "0.png")
+    assert load(folders).classes == ["-", "-.", "R", symbol.name]
+
+
 def test_a_level_that_may_not_be_the_classes_is_refused_until_it_is_named(tmp_path):
     write_folders(tmp_path, ["a/2023", "a/2024", "b/2023", "b/2024"], 1)
     with pytest.raises(UserError, match=r"each holds cat, dog, fox.*--layout"):

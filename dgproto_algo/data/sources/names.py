@@ -39,20 +39,14 @@ def cell_key(name: str) -> str:
     return plain.casefold() if re.search(r"\d", plain) else key
 
 
-def usual_spellings(
-    counts: Mapping[str, int], key: Callable[[str], str], distinct: Collection[str] = ()
-) -> dict[str, str]:
-    """Map each name to the commonest spelling with the same ``key``; give a caveat on variants.
-
-    Names whose key is in ``distinct`` stay as they are.
-    """
+def usual_spellings(counts: Mapping[str, int], key: Callable[[str], str]) -> dict[str, str]:
+    """Map each name to the commonest spelling with the same ``key``; give a caveat on variants."""
     variants, usual = defaultdict(list), dict[str, str]()
     for name in counts:
         variants[key(name)].append(name)
-    for shared, names in variants.items():
+    for names in variants.values():
         commonest = max(names, key=lambda name: (counts[name], plain_name(name) == name))
-        usual |= {name: name if shared in distinct else commonest for name in names}
+        usual |= dict.fromkeys(names, commonest)
         if len(names) > 1:
-            outcome = "as different names" if shared in distinct else "as one name"
-            caveat(f"taking {some(map(repr, sorted(names)))} {outcome}")
+            caveat(f"taking {some(map(repr, sorted(names)))} as one name")
     return {name: unicodedata.normalize("NFC", chosen) for name, chosen in usual.items()}

@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from pathlib import Path
 
+from dgproto_algo.caveats import caveat
 from dgproto_algo.data.sources.files import Folder
 from dgproto_algo.data.sources.names import usual_spellings
 from dgproto_algo.data.sources.split_names import (
@@ -14,7 +15,7 @@ from dgproto_algo.data.sources.split_names import (
 )
 from dgproto_algo.data.table import ONE_DOMAIN
 from dgproto_algo.errors import UserError, some, warn
-from dgproto_algo.text import name_key, printable
+from dgproto_algo.text import name_key, printable, trimmed_name
 
 # Names that are seldom those of classes: a date, or a numbered occasion or place.
 _OCCASION = re.compile(
@@ -230,13 +231,23 @@ def _composed(name: str) -> str:
 
 
 def spellings(folders: list[Folder]) -> dict[str, str]:
-    """Map each folder name to its commonest spelling. Two spellings in one parent stay apart."""
+    """Map each folder name to its commonest spelling.
+
+    Two spellings in one parent stay apart, as ``Cat`` and ``cat``, unless they are the same when
+    trimmed, as ``cat.`` and ``cat``.
+    """
     siblings = defaultdict(set)
     for folder in folders:
         siblings[folder.path.rpartition("/")[0]].add(_composed(folder.name))
     counts, distinct = Counter[str](), set()
     for names in siblings.values():
         counts.update(sorted(names))
-        distinct |= {key for key, n in Counter(map(name_key, names)).items() if n > 1}
-    usual = usual_spellings(counts, name_key, distinct)
+        keys = Counter(map(name_key, {trimmed_name(name) for name in names}))
+        distinct |= {key for key, count in keys.items() if count > 1}
+    for key in sorted(distinct):
+        apart = {trimmed_name(name) for name in counts if name_key(name) == key}
+        caveat(f"taking {some(map(repr, sorted(apart)))} as different names")
+    usual = usual_spellings(
+        counts, lambda name: trimmed_name(name) if name_key(name) in distinct else name_key(name)
+    )
     return {folder.name: usual[_composed(folder.name)] for folder in folders}
