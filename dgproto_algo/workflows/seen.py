@@ -50,7 +50,8 @@ def seen_by(path: str, cache_dir: str | None = None, exact_copies: bool = False)
         reason = str(error).removesuffix("; see --data_dir")  # which here is the new images'
     stored = load_tensors(folder.seen)[0] if folder.seen.exists() else {}
     if "thumbnails" in stored or (stored and exact_copies):
-        return {key: tensor.numpy() for key, tensor in stored.items()}
+        arrays = {key: tensor.numpy() for key, tensor in stored.items()}
+        return migrate.with_known_groups(arrays, folder)
     weaker_check = " `evaluate --exact_copies` leaves out unaltered copies only." if stored else ""
     raise UserError(
         f"cannot check that these images are new to the model: {reason}. If you know that it has "
@@ -63,14 +64,13 @@ def check_groups(seen: Run | Stored, table: ImageTable) -> None:
 
     Another photo of a patient whom the run has seen is no copy, so only its group can show it.
     """
-    has_groups = group_digests(table, np.arange(len(table.paths))).any()
     if not isinstance(seen, Run) and "groups" not in seen:
-        if has_groups:
-            raise UserError(
-                "this run stored no groups, so it cannot tell which of these it trained on. Put "
-                "its data back where it was, or pass --new_groups if it has seen none of them"
-            )
-    elif not has_groups and _seen_groups(seen).any():
+        raise UserError(
+            "this run did not store whether its images had a `group`, such as a patient. Put its "
+            "data back where it was, or pass --new_groups if it had none, or none of these images'"
+        )
+    has_groups = group_digests(table, np.arange(len(table.paths))).any()
+    if not has_groups and _seen_groups(seen).any():
         raise UserError(
             "the run's images have a `group` and these have none, so some may be of groups that it "
             "trained on. If none is, pass --new_groups. Otherwise remove those, or give `evaluate` "

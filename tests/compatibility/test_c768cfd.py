@@ -164,3 +164,15 @@ def test_its_runs_are_evaluated_by_their_data_or_by_their_signatures(capsys):
     assert main(["evaluate", "head", new, "--exact_copies", "--format", "json"]) == 0
     assert json.loads(capsys.readouterr().out)["images"] == 1
     assert main(["evaluate", "head", new, "--assume_new"]) == 0
+
+
+@pytest.mark.parametrize("dataset", ["Manifest", "PACS"])
+def test_its_run_on_a_label_file_may_have_had_groups_once_the_data_is_gone(dataset, capsys):
+    summary = read_json("head/summary.json")
+    summary["args"] |= {"dataset": dataset, "manifest": ["gone.csv"]}
+    Path("head/summary.json").write_text(json.dumps(summary))
+    Path("new/cat").mkdir(parents=True)
+    Image.effect_noise((20, 20), 60).convert("RGB").save("new/cat/0.png")
+    assert main(["evaluate", "head", "new", "--exact_copies"]) == 2
+    assert "pass --new_groups" in capsys.readouterr().err
+    assert main(["evaluate", "head", "new", "--exact_copies", "--new_groups"]) == 0

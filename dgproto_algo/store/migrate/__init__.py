@@ -15,5 +15,5 @@ from dgproto_algo.store.migrate.fingerprints import with_current_fingerprint
 from dgproto_algo.store.migrate.identity import with_current_digests, with_stored_averaging
 from dgproto_algo.store.migrate.models import of_model_file
 from dgproto_algo.store.migrate.reviews import first_review, review_keys
-from dgproto_algo.store.migrate.signatures import among_signatures
+from dgproto_algo.store.migrate.signatures import among_signatures, with_known_groups
 from dgproto_algo.store.migrate.states import restore_optimizer, resume_state

@@ -5,6 +5,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dgproto_algo.spec.catalog import BENCHMARKS
+from dgproto_algo.store.folder import RunFolder, read_json
+
+
+def with_known_groups(seen: dict[str, NDArray[Any]], folder: RunFolder) -> dict[str, NDArray[Any]]:
+    """Return what a run stored of its images, with empty ``groups`` if it cannot have had any.
+
+    ``c768cfd`` stored no groups. Folders have none; a label file or a table may have had some.
+    """
+    args = read_json(folder.summary)["args"] if folder.summary.exists() else {}
+    if args.get("dataset") in ("Folders", *BENCHMARKS) and not args.get("manifest"):
+        return {"groups": np.zeros(0, np.int64)} | seen
+    return seen
+
 
 def among_signatures(images: Any, signatures: NDArray[Any]) -> NDArray[np.bool_]:
     """Mark the ``images`` (``[N, S, S, 3]``, read by index) whose signature ``c768cfd`` stored.
