@@ -64,6 +64,19 @@ def plugin_digests(parts: Iterable[Any]) -> dict[str, str]:
     return code_digests({public_name(_module_of(part)): part for part in parts})
 
 
+def users_classes(cls: type) -> list[type]:
+    """Return the class and its bases, without those of dgproto or of another library."""
+    walk = _Walk(cls)
+    return [base for base in cls.__mro__ if walk.is_users(base.__module__)]
+
+
+def names_used_by(part: Any) -> set[str]:
+    """Return the name of each variable and attribute that a user's class or function uses."""
+    walk = _Walk(part)
+    walk.digest(part)
+    return walk.names
+
+
 def uses_names_or_assigns(cls: type, names: set[str], *, but: Collection[str]) -> bool:
     """Say whether the code that a user's class reaches names one of ``names``, or has side effects.
 
@@ -71,7 +84,7 @@ def uses_names_or_assigns(cls: type, names: set[str], *, but: Collection[str]) -
     The methods named in ``but`` are not searched.
     """
     walk = _Walk(cls)
-    for base in filter(lambda base: walk.is_users(base.__module__), cls.__mro__):
+    for base in users_classes(cls):
         walk.digest([member for name, member in vars(base).items() if name not in but])
     return walk.assigns or not names.isdisjoint(walk.names)
 

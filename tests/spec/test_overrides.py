@@ -1,0 +1,58 @@
+"""A misspelt override is refused before training, and a helper of a similar name is not."""
+
+import pytest
+
+import dgproto_algo as dg
+from dgproto_algo.cli.main import main
+from dgproto_algo.spec.overrides import refuse_misspelt_overrides
+from tests.support import plugin, train_flags
+
+
+def subclass(base, *names):
+    return type("Mine", (base,), dict.fromkeys(names, lambda self: None))
+
+
+@pytest.mark.parametrize(
+    ("base", "name", "meant"),
+    [
+        (dg.ProtoCollab, "mask", "masks"),
+        (dg.ProtoCollab, "update_prototypes", "updated_prototypes"),
+        (dg.ERM, "objectives", "objective"),
+        (dg.ERM, "Build", "build"),
+        (dg.Callback, "on_train_end", "on_end"),
+        (dg.Callback, "shouldstop", "should_stop"),
+    ],
+)
+def test_a_misspelt_override_is_refused_with_the_name_that_was_meant(base, name, meant):
+    with pytest.raises(dg.UserError, match=rf"Mine\.{name}\(\) .* did you mean {meant}\(\)"):
+        refuse_misspelt_overrides([subclass(base, name)])
+
+
+@pytest.mark.parametrize(
+    ("names", "with_slip"),
+    [(["_mask"], "mask"), (["mask", "masks"], "objectives"), (["predict_proba"], "stepp")],
+    ids=["private", "beside the override", "another name"],
+)
+def test_only_the_slip_is_refused_among_other_unused_methods(names, with_slip):
+    refuse_misspelt_overrides([subclass(dg.ProtoCollab, *names)])
+    with pytest.raises(dg.UserError, match=rf"Mine\.{with_slip}\("):
+        refuse_misspelt_overrides([subclass(dg.ProtoCollab, *names, with_slip)])
+
+
+def test_a_method_that_a_callback_calls_is_a_helper():
+    class Caller(dg.Callback):
+        def on_start(self):
+            self.model.mask()
+
+    algorithm = subclass(dg.ProtoCollab, "mask")
+    refuse_misspelt_overrides([algorithm, Caller])
+    with pytest.raises(dg.UserError, match="never calls it"):
+        refuse_misspelt_overrides([algorithm])
+
+
+def test_the_command_refuses_a_misspelt_override_and_writes_no_run(tmp_path, capsys):
+    text = "import dgproto_algo as dg\n@dg.register_algorithm\nclass Mine(dg.ProtoCollab):\n"
+    file = plugin(tmp_path, text + "    def mask(self, z, labels): return [z, z]\n")
+    assert main(["train", *train_flags(tmp_path / "run", algorithm="Mine", plugin=file)]) == 2
+    assert "did you mean masks()" in capsys.readouterr().err
+    assert not (tmp_path / "run/run.json").exists()
