@@ -70,11 +70,11 @@ def users_classes(cls: type) -> list[type]:
     return [base for base in cls.__mro__ if walk.is_users(base.__module__)]
 
 
-def names_used_by(part: Any) -> set[str]:
-    """Return the name of each variable and attribute that a user's class or function uses."""
+def attributes_used_by(part: Any) -> set[str]:
+    """Return the attributes and globals that a user's code names, but for a function's own name."""
     walk = _Walk(part)
     walk.digest(part)
-    return walk.names
+    return walk.attributes
 
 
 def uses_names_or_assigns(cls: type, names: set[str], *, but: Collection[str]) -> bool:
@@ -123,6 +123,7 @@ class _Walk:
 
     Attributes:
         names: every name that the visited functions use.
+        attributes: those of attributes and globals alone, without a function's use of its own.
         assigns: whether one of them assigns to a global, or to another object's attribute.
         variables: the digest of each visited global and attribute, by its owner's id and name.
     """
@@ -130,6 +131,7 @@ class _Walk:
     def __init__(self, root: Any) -> None:
         self.package = _module_of(root).partition(".")[0]
         self.names: set[str] = set()
+        self.attributes: set[str] = set()
         self.assigns = False
         self.variables: dict[tuple[int, str], str] = {}
         self._seen: dict[int, tuple[Any, str]] = {}  # holds each value, so that no id is reused
@@ -189,7 +191,7 @@ class _Walk:
     def _function(self, function: FunctionType) -> object:
         """Return a user's function's source, with digests of its defaults and the variables used.
 
-        Updates ``names`` and ``assigns``. A library's function counts by name and by what it wraps.
+        Updates the walk's attributes. A library's function counts by name and by what it wraps.
         """
         code, scope = function.__code__, function.__globals__
         if not self.is_users(scope.get("__name__", "")):  # but it may be a decorator's wrapper
@@ -197,6 +199,7 @@ class _Walk:
             return function.__qualname__, self.digest(wrapped)
         names = {name for inner in nested_code(code) for name in inner.co_names}
         self.names |= {*names, *code.co_varnames}
+        self.attributes |= names - {code.co_name}
         used = {f".{name}": value for name, value in vars(function).items() if name[:2] != "__"}
         if "globals" in names:
             used |= {name: scope[name] for name in code.co_consts if name in scope}

@@ -6,10 +6,19 @@ from types import FunctionType
 from typing import Any
 
 from dgproto_algo.errors import UserError, nearest
-from dgproto_algo.spec.code import names_used_by, users_classes
+from dgproto_algo.spec.code import attributes_used_by, users_classes
 from dgproto_algo.spec.plugins import is_built_in
 
-_HOOK_PREFIXES = ("on_", "before_", "after_")  # as in other libraries' on_train_end
+# The names that Lightning, Keras and Transformers have for our methods.
+_NAMES_ELSEWHERE = {
+    "objective": ("training_step", "train_step", "compute_loss"),
+    "parameter_groups": ("configure_optimizers",),
+    "on_start": ("on_train_begin", "on_train_start", "on_fit_start"),
+    "before_step": ("on_train_batch_begin", "on_train_batch_start", "on_step_begin"),
+    "after_step": ("on_train_batch_end", "on_batch_end", "on_step_end"),
+    "on_checkpoint": ("on_epoch_end", "on_train_epoch_end", "on_validation_end"),
+    "on_end": ("on_train_end", "on_fit_end"),
+}
 _SIMILARITY = 0.85  # mask is 0.89 like masks, and predict_proba is 0.7 like predict
 
 
@@ -23,13 +32,20 @@ def refuse_misspelt_overrides(parts: Collection[Any]) -> None:
         ours = _public_methods(base for base in cls.__mro__ if is_built_in(base.__module__))
         users = _public_methods(users_classes(cls))
         for name in sorted(users - ours):
-            is_named_like_hook = name.startswith(_HOOK_PREFIXES)
-            meant = nearest(name, ours - users, 0 if is_named_like_hook else _SIMILARITY)
-            if meant and not any(name in names_used_by(part) for part in parts):
+            meant = _method_meant_by(name, ours - users)
+            if meant and not any(name in attributes_used_by(part) for part in parts):
                 raise UserError(
-                    f"{cls.__name__}.{name}() overrides nothing, and the run never calls it; did "
-                    f"you mean {meant}()? If it is a helper, name it _{name}"
+                    f"{cls.__name__}.{name}() overrides nothing, and no code of the run names it; "
+                    f"did you mean {meant}()? If it is a helper, name it _{name}"
                 )
+
+
+def _method_meant_by(name: str, methods: set[str]) -> str | None:
+    """Return the method for which ``name`` is a typing slip or another library's name, if any."""
+    for method in sorted(methods):
+        if sorted(name) == sorted(method) or name in _NAMES_ELSEWHERE.get(method, ()):
+            return method
+    return nearest(name, methods, _SIMILARITY)
 
 
 def _public_methods(classes: Iterable[type]) -> set[str]:

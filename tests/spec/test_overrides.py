@@ -19,7 +19,10 @@ def subclass(base, *names):
         (dg.ProtoCollab, "update_prototypes", "updated_prototypes"),
         (dg.ERM, "objectives", "objective"),
         (dg.ERM, "Build", "build"),
-        (dg.Callback, "on_train_end", "on_end"),
+        (dg.ERM, "biuld", "build"),
+        (dg.ERM, "training_step", "objective"),
+        (dg.Callback, "on_train_begin", "on_start"),
+        (dg.Callback, "on_epoch_end", "on_checkpoint"),
         (dg.Callback, "shouldstop", "should_stop"),
     ],
 )
@@ -30,7 +33,11 @@ def test_a_misspelt_override_is_refused_with_the_name_that_was_meant(base, name,
 
 @pytest.mark.parametrize(
     ("names", "with_slip"),
-    [(["_mask"], "mask"), (["mask", "masks"], "objectives"), (["predict_proba"], "stepp")],
+    [
+        (["_mask"], "mask"),
+        (["mask", "masks"], "objectives"),
+        (["predict_proba", "get_features", "on_cpu", "after_warmup"], "stepp"),
+    ],
     ids=["private", "beside the override", "another name"],
 )
 def test_only_the_slip_is_refused_among_other_unused_methods(names, with_slip):
@@ -46,8 +53,21 @@ def test_a_method_that_a_callback_calls_is_a_helper():
 
     algorithm = subclass(dg.ProtoCollab, "mask")
     refuse_misspelt_overrides([algorithm, Caller])
-    with pytest.raises(dg.UserError, match="never calls it"):
+    with pytest.raises(dg.UserError, match="no code of the run names it"):
         refuse_misspelt_overrides([algorithm])
+
+
+def test_neither_a_local_variable_nor_a_call_of_super_makes_a_method_a_helper():
+    class Mine(dg.ProtoCollab):
+        def mask(self, z, labels):
+            return super().mask(z, labels)
+
+        def margin_loss(self, logits, y):
+            mask = y > 0
+            return logits[mask].sum()
+
+    with pytest.raises(dg.UserError, match="did you mean masks"):
+        refuse_misspelt_overrides([Mine])
 
 
 def test_the_command_refuses_a_misspelt_override_and_writes_no_run(tmp_path, capsys):
