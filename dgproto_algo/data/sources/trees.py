@@ -244,10 +244,10 @@ def spellings(folders: list[Folder]) -> dict[str, str]:
         counts.update(sorted(names))
         keys = Counter(map(name_key, {trimmed_name(name) for name in names}))
         distinct |= {key for key, count in keys.items() if count > 1}
-    for key in sorted(distinct):
-        apart = {trimmed_name(name) for name in counts if name_key(name) == key}
-        caveat(f"taking {some(map(repr, sorted(apart)))} as different names")
     usual = usual_spellings(
         counts, lambda name: trimmed_name(name) if name_key(name) in distinct else name_key(name)
     )
+    for key in sorted(distinct):
+        apart = {name for name in usual.values() if name_key(name) == key}
+        caveat(f"taking {some(map(repr, sorted(apart)))} as different names")
     return {folder.name: usual[_composed(folder.name)] for folder in folders}
