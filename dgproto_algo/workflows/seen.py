@@ -69,12 +69,13 @@ def check_groups(seen: Run | Stored, table: ImageTable) -> None:
             "this run did not store whether its images had a `group`, such as a patient. Put its "
             "data back where it was, or pass --new_groups if it had none, or none of these images'"
         )
-    has_groups = group_digests(table, np.arange(len(table.paths))).any()
-    if not has_groups and _seen_groups(seen).any():
+    ungrouped = np.sum(group_digests(table, np.arange(len(table.paths))) == 0)
+    if ungrouped and _seen_groups(seen).any():
         raise UserError(
-            "the run's images have a `group` and these have none, so some may be of groups that it "
-            "trained on. If none is, pass --new_groups. Otherwise remove those, or give `evaluate` "
-            "a label file with a `group` column"
+            f"the run's images have a `group`, and {ungrouped:,} of these have none, so they may "
+            "be of groups that it trained on. Give `evaluate` a label file with each image's "
+            "`group` (--group_column names another heading), or pass --new_groups if the run has "
+            "seen none of their groups"
         )
 
 
