@@ -128,8 +128,12 @@ def estimate(predicted: Tensor, truth: Truth, units: Tensor, of_class: int | Non
     rate = 1 - probabilities.gather(1, labels[:, None]).mean().item()
     worth = max(1 - rate * classes / (classes - 1), 0) ** 2
     count = effective_count(units.numpy()) * worth * size / len(labels)
+    # Images are right or wrong as a whole, so a small fraction of a miss leaves 100% possible.
+    whole = max(round(size), 1)
+    fewest_right = round(whole * max(min(accuracies) - unknown, 0))
+    most_right = round(whole * min(max(accuracies) + unknown, 1))
     return {
         "accuracy": accuracies[0] if unknown <= MAX_UNKNOWN_SHARE else None,
-        "low": interval(max(min(accuracies) - unknown, 0), count)[0],
-        "high": interval(min(max(accuracies) + unknown, 1), count)[1],
+        "low": interval(fewest_right / whole, count)[0],
+        "high": interval(most_right / whole, count)[1],
     }

@@ -1,7 +1,9 @@
 """A model's accuracies from its logits. Each is a mean over domains, unless it says otherwise."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -43,13 +45,16 @@ def effective_count(units: NDArray[Any]) -> float:
 
 
 def interval(share: float, count: float) -> tuple[float, float]:
-    """Return Wilson's 95% interval for an accuracy of ``share`` on ``count`` images."""
-    from scipy.stats import binomtest
+    """Return Wilson's 95% interval for an accuracy of ``share`` on ``count`` images.
 
-    if (whole := round(count)) < 1:
-        return 0.0, 1.0
-    low, high = binomtest(round(share * whole), whole).proportion_ci(method="wilson")
-    return min(float(low), share), max(float(high), share)
+    SciPy's takes whole numbers only, and an effective count or its hits are seldom whole.
+    """
+    z = NormalDist().inv_cdf(0.975)
+    centre = (count * share + z**2 / 2) / (count + z**2)
+    radius = z * math.sqrt(count * share * (1 - share) + z**2 / 4) / (count + z**2)
+    low = centre - radius if share > 0 else 0.0  # exactly, whatever the rounding
+    high = centre + radius if share < 1 else 1.0
+    return low, high
 
 
 def metrics_of(outputs: Outputs, domains: Sequence[str], classes: Sequence[str]) -> Record:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from scipy.stats import binomtest
 from sklearn.linear_model import LogisticRegression
 from sklearn.linear_model import Ridge as Reference
 from sklearn.metrics import roc_auc_score
@@ -102,10 +103,18 @@ def test_familiarity_equals_a_loop():
 
 @pytest.mark.parametrize(("hits", "count"), [(0, 7), (41, 50), (300, 300)])
 def test_the_interval_is_wilsons(hits, count):
-    p, z = hits / count, 1.959964
-    centre, spread = p + z**2 / (2 * count), z * (p * (1 - p) / count + (z / count / 2) ** 2) ** 0.5
-    expected = np.array([centre - spread, centre + spread]) / (1 + z**2 / count)
-    assert interval(p, count) == pytest.approx(expected, abs=1e-6)
+    expected = binomtest(hits, count).proportion_ci(method="wilson")
+    assert interval(hits / count, count) == pytest.approx(tuple(expected))
+
+
+@pytest.mark.parametrize(("share", "count"), [(0.7, 5), (0.7, 1), (0.31, 12.4), (0.9, 0.3)])
+def test_the_score_test_is_at_its_limit_at_both_ends_without_whole_counts(share, count):
+    scores = [(share - p) / np.sqrt(p * (1 - p) / count) for p in interval(share, count)]
+    assert scores == pytest.approx([1.959964, -1.959964])
+
+
+def test_no_images_rule_out_no_accuracy():
+    assert interval(0.4, 0) == pytest.approx((0, 1))
 
 
 def test_a_group_counts_as_one_image():
