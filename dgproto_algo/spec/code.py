@@ -71,7 +71,10 @@ def users_classes(cls: type) -> list[type]:
 
 
 def attributes_used_by(part: Any) -> set[str]:
-    """Return the attributes and globals that a user's code names, but for a function's own name."""
+    """Return the names of the attributes and globals that a user's code uses.
+
+    A function's use of its own name, as in a call of ``super()``, does not count.
+    """
     walk = _Walk(part)
     walk.digest(part)
     return walk.attributes
@@ -191,7 +194,8 @@ class _Walk:
     def _function(self, function: FunctionType) -> object:
         """Return a user's function's source, with digests of its defaults and the variables used.
 
-        Updates the walk's attributes. A library's function counts by name and by what it wraps.
+        Updates ``names``, ``attributes`` and ``assigns``. A library's function counts by name and
+        by what it wraps.
         """
         code, scope = function.__code__, function.__globals__
         if not self.is_users(scope.get("__name__", "")):  # but it may be a decorator's wrapper

@@ -23,7 +23,7 @@ _SIMILARITY = 0.85  # mask is 0.89 like masks, and predict_proba is 0.7 like pre
 
 
 def refuse_misspelt_overrides(parts: Collection[Any]) -> None:
-    """Raise ``UserError`` if nothing calls a method that is named like one that is not overridden.
+    """Raise ``UserError`` if a user's class has an unused method that looks like an override.
 
     The run would train without it, under the name of the user's class. ``parts`` are the run's
     algorithm, noise function and callbacks.

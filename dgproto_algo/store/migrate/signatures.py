@@ -14,9 +14,11 @@ def with_known_groups(seen: dict[str, NDArray[Any]], folder: RunFolder) -> dict[
 
     ``c768cfd`` stored no groups. Folders have none; a label file or a table may have had some.
     """
+    if "groups" in seen:
+        return seen
     args = read_json(folder.summary)["args"] if folder.summary.exists() else {}
     if args.get("dataset") in ("Folders", *BENCHMARKS) and not args.get("manifest"):
-        return {"groups": np.zeros(0, np.int64)} | seen
+        return seen | {"groups": np.zeros(0, np.int64)}
     return seen
 
 
