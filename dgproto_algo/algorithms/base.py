@@ -200,7 +200,7 @@ class Algorithm(Trainable):
         Returns:
             Scalar tensors by name. All are logged, and the one named ``loss`` is minimised.
         """
-        raise NotImplementedError
+        raise UserError(f"{self.name} has no loss; give it an objective(), or derive it from ERM")
 
     def step(self, minibatches: Batch) -> Terms:
         """Take one optimiser step on :meth:`objective`'s loss. Override it to optimise otherwise.

@@ -1,5 +1,6 @@
 """Register algorithms, callbacks and datasets, and look them up by name. No torch here."""
 
+import inspect
 import re
 from collections.abc import Callable
 from importlib import import_module
@@ -53,10 +54,11 @@ def register_callback(cls: Class) -> Class:
         The class itself.
 
     Raises:
-        UserError: The class is no ``Callback``, or its name is invalid, reserved or registered by
-            another module.
+        UserError: The class is no ``Callback``, a hook does not take the loop's arguments, or its
+            name is invalid, reserved or registered by another module.
     """
-    _bases(cls, "dgproto_algo.training.callbacks.base", "Callback")
+    bases = _bases(cls, "dgproto_algo.training.callbacks.base", "Callback")
+    _check_hooks(cls, base=cls.__mro__[len(bases)])
     return _register("callback", cls, CALLBACKS)
 
 
@@ -95,6 +97,20 @@ def _bases(cls: Any, module: str, name: str) -> tuple[type, ...]:
         if (base.__module__, base.__name__) == (module, name):
             return cls.__mro__[:at]
     raise UserError(f"{getattr(cls, '__name__', repr(cls))} is no subclass of dgproto_algo.{name}")
+
+
+def _check_hooks(cls: type, base: type) -> None:
+    """Refuse an override that cannot be called as the base's hook is, before hours of training."""
+    for name, hook in vars(base).items():
+        override = inspect.getattr_static(cls, name, None)
+        if name[0] != "_" and inspect.isfunction(hook) and inspect.isfunction(override):
+            arguments = list(inspect.signature(hook).parameters)
+            try:
+                inspect.signature(override, follow_wrapped=False).bind(*arguments)
+            except TypeError:
+                raise UserError(
+                    f"{cls.__name__}.{name}() must take the arguments ({', '.join(arguments)})"
+                ) from None
 
 
 def _register(kind: str, cls: Any, modules: dict[str, str]) -> Any:

@@ -67,6 +67,38 @@ def test_a_missing_plugin_is_named(name, capsys):
     assert name in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("name", "hook", "arguments"),
+    [
+        ("on_end", lambda self: None, "self, summary"),
+        ("after_step", lambda self, step: None, "self, step, terms"),
+        ("choice", lambda self, trainer: None, "self"),
+    ],
+)
+def test_a_hook_with_other_arguments_is_refused_before_any_training(name, hook, arguments):
+    mixin = type("Mixin", (), {name: hook})
+    with pytest.raises(dg.UserError, match=rf"Mine\.{name}\(\) must take .*\({arguments}\)"):
+        dg.register_callback(type("Mine", (mixin, dg.Callback), {}))
+
+
+def test_a_hook_may_rename_or_gather_its_arguments():
+    class Lenient(dg.Callback):
+        def after_step(self, *ignored): ...
+        def on_end(self, results, verbose=False): ...
+
+        @staticmethod
+        def on_log(row): ...
+
+    assert dg.register_callback(Lenient) is Lenient
+
+
+def test_an_algorithm_without_a_loss_gets_one_line(tmp_path, capsys):
+    text = "import dgproto_algo as dg\n@dg.register_algorithm\nclass Empty(dg.Algorithm): pass"
+    flags = train_flags(tmp_path / "run", algorithm="Empty", plugin=plugin(tmp_path, text))
+    assert main(["train", *flags]) == 2
+    assert "Empty has no loss; give it an objective()" in capsys.readouterr().err
+
+
 def test_a_plugin_may_have_a_librarys_name_and_import_its_neighbour(tmp_path):
     plugin(tmp_path, name="neighbour.py")
     file = plugin(tmp_path, "import neighbour, json; assert json.loads('1')", "json.py")
