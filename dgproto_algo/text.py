@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TextIO
 
 NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_BETWEEN_WORDS = re.compile(r"(?<=\w)(?![ -]-\d)[ -]+(?=\w)")  # but not before a negative number
 _INVISIBLE = str.maketrans("", "", "\u00ad\u200b\u200e\u200f\u2060\ufeff")
 
 
@@ -31,9 +32,12 @@ def plain_name(name: str) -> str:
 
 
 def name_key(name: str) -> str:
-    """Return a key to compare names by, which ignores case and treats _ and - as spaces."""
+    """Return a key to compare names by, which ignores case and treats _ and - as spaces.
+
+    A minus sign is kept, so that ``A-`` differs from ``A``, and ``rot_-30`` from ``rot_30``.
+    """
     key = " ".join(plain_name(name).casefold().replace("_", " ").split()) or name
-    return re.sub(r"(?<=\w)[ -]+(?=\w)", " ", key)  # a sign at either end tells A- from A
+    return _BETWEEN_WORDS.sub(" ", key)
 
 
 def printable(text: str) -> str:

@@ -221,6 +221,18 @@ def test_merged_cells_are_one_group_and_their_remains_are_refused(folders):
     assert groups.tolist() == [n // 3 for n in range(90)]
 
 
+@pytest.mark.parametrize(
+    "spellings", [("patient_2", "Patient 2", "patient-2"), ("007", "7", "7.0"), ("0", "00", "000")]
+)
+def test_the_spellings_of_a_group_stay_in_one_split(spellings, folders):
+    others = ["x_-1", "x_1", "1_12", "11_2", "70", "0.7"]
+    frame = listed(folders).assign(group=np.resize([*spellings, *others], 90))
+    assert read(folders, frame).groups.tolist() == [0, 0, 0, 1, 2, 3, 4, 5, 6] * 10
+    frame["split"] = np.where(frame.group == spellings[0], "test", "train")
+    with pytest.raises(dg.UserError, match=r"a group is in two splits.* are one group"):
+        read(folders, frame)
+
+
 def test_a_whole_number_is_one_name_however_it_is_written(folders):
     spelt = [f"{n // 30}{('', '.0', '.00')[n % 3]}" for n in range(90)]
     table = read(folders, listed(folders).assign(label=spelt, group=spelt, domain=spelt[::-1]))

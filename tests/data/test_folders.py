@@ -157,6 +157,13 @@ def test_domains_with_like_names_stay_apart_across_splits(tmp_path):
     assert load(tmp_path).domains == ["rot_-30", "rot_30"]
 
 
+@pytest.mark.parametrize("negative", ["rot_-30", "rot -30", "rot--30"])
+def test_a_negative_number_is_another_class_than_another_domains_positive(negative, folders):
+    for domain, name in zip(DOMAINS, [negative, "rot_30", "rot_30"], strict=True):
+        move(folders / domain / "cat", folders / domain / name)
+    assert load(folders).classes == ["dog", "fox", negative, "rot_30"]
+
+
 def test_a_missing_class_shifts_no_label(folders, capsys):
     shutil.rmtree(folders / "photo/cat")
     shutil.rmtree(folders / "photo/dog")

@@ -69,7 +69,7 @@ def test_altered_training_images_are_left_out_and_new_ones_are_not(run, tmp_path
 
 def test_a_group_that_was_trained_on_is_left_out(run, tmp_path, capsys):
     images = [*scenes(24, seed=1)[:23], scenes(1)[0]]
-    groups = ["patient 3", "Patient 30", "renamed", *["other"] * 19, "", "renamed"]
+    groups = ["patient_3", "Patient 30", "renamed", *["other"] * 19, "", "renamed"]
     new = manifest(tmp_path / "new", images, group=groups)
     assert main(["evaluate", str(run), str(new)]) == 2
     assert "1 of these have none" in capsys.readouterr().err

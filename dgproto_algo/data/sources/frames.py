@@ -14,6 +14,7 @@ from dgproto_algo.data.sources.names import (
     EMPTY_LABEL,
     UNLABELLED,
     cell_key,
+    group_key,
     unlabelled_among,
     usual_spellings,
 )
@@ -97,7 +98,7 @@ def _number_splits(frame: pd.DataFrame, flags: SourceFlags, root: Path, has_file
 
 
 def _checked_groups(frame: pd.DataFrame) -> pd.Series:
-    """Return each image's group name in lower case; an image without a group gets its own.
+    """Return the key of each image's group; an image without a group gets its own.
 
     Raises UserError for a group in two splits, or a column that looks like merged cells.
     """
@@ -106,10 +107,13 @@ def _checked_groups(frame: pd.DataFrame) -> pd.Series:
     if starts_only and named.sum() > 1:
         problem = "no group has a second image, as if cells had been merged; the group is empty"
         refuse_rows(frame, ~named, problem, advice="; fill it in, or pass --group_column none")
-    frame = frame.assign(group=frame.group.str.casefold().where(named, "\0" + frame.path))
+    keys = {name: group_key(name) for name in frame.group.unique()}
+    frame = frame.assign(key=frame.group.map(keys).where(named, "\0" + frame.path))
     if "split" in frame:
-        refuse_rows(frame, _disagree(frame, "group", "split"), "a group is in two splits", "group")
-    return frame.group
+        advice = "; names such as P_1 and p 1, or 007 and 7, are one group"
+        is_divided = _disagree(frame, "key", "split")
+        refuse_rows(frame, is_divided, "a group is in two splits", "group", advice)
+    return frame.key
 
 
 def table_of(

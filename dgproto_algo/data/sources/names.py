@@ -1,4 +1,4 @@
-"""Tell which spellings are one name of a class or a domain, and which labels mean "none"."""
+"""Tell which spellings name one class, domain or group, and which labels mean "none"."""
 
 import re
 import unicodedata
@@ -31,12 +31,22 @@ def unlabelled_among(labels: Collection[str]) -> list[str]:
 def cell_key(name: str) -> str:
     """Return the key by which two cells of a table are spellings of one class or domain.
 
-    Unlike :func:`name_key`, it keeps ``a`` from ``A``, and ``rot_-30`` from ``rot_30``.
+    Unlike :func:`name_key`, it keeps ``a`` from ``A``, and ``rot-30`` from ``rot_30``.
     """
     plain, key = plain_name(name), name_key(name)
     if len(plain) == 1 or len(key) == 1:
         return plain
     return plain.casefold() if re.search(r"\d", plain) else key
+
+
+def group_key(name: str) -> str:
+    """Return the key by which two cells are spellings of one group, such as a patient.
+
+    It joins more than :func:`cell_key`, since a group taken for two would leak across splits.
+    A whole number loses its leading zeros, as it does in a spreadsheet.
+    """
+    key = name_key(name)
+    return (key.lstrip("0") or "0") if key.isdecimal() else key
 
 
 def usual_spellings(counts: Mapping[str, int], key: Callable[[str], str]) -> dict[str, str]:
