@@ -102,15 +102,16 @@ def _bases(cls: Any, module: str, name: str) -> tuple[type, ...]:
 def _check_hooks(cls: type, base: type) -> None:
     """Refuse an override that cannot be called as the base's hook is, before hours of training."""
     for name, hook in vars(base).items():
-        override = inspect.getattr_static(cls, name, None)
-        if name[0] != "_" and inspect.isfunction(hook) and inspect.isfunction(override):
-            arguments = list(inspect.signature(hook).parameters)
-            try:
-                inspect.signature(override, follow_wrapped=False).bind(*arguments)
-            except TypeError:
-                raise UserError(
-                    f"{cls.__name__}.{name}() must take the arguments ({', '.join(arguments)})"
-                ) from None
+        if name.startswith("_") or not inspect.isfunction(hook):
+            continue
+        arguments = list(inspect.signature(hook).parameters)
+        takes_self = inspect.isfunction(inspect.getattr_static(cls, name))
+        try:
+            inspect.signature(getattr(cls, name)).bind(*arguments[0 if takes_self else 1 :])
+        except TypeError:
+            raise UserError(
+                f"{cls.__name__}.{name}() must take the arguments ({', '.join(arguments)})"
+            ) from None
 
 
 def _register(kind: str, cls: Any, modules: dict[str, str]) -> Any:

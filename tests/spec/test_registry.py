@@ -71,6 +71,8 @@ def test_a_missing_plugin_is_named(name, capsys):
     ("name", "hook", "arguments"),
     [
         ("on_end", lambda self: None, "self, summary"),
+        ("on_end", torch.no_grad()(lambda self: None), "self, summary"),
+        ("on_log", staticmethod(lambda: None), "self, row"),
         ("after_step", lambda self, step: None, "self, step, terms"),
         ("choice", lambda self, trainer: None, "self"),
     ],
