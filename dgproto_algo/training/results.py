@@ -66,7 +66,7 @@ def save_last_model(run: Run, model: Trainable, images: Images) -> None:
         seen = run.seen_images()
         stored = stored_form(run.data.pixels, seen)
         stored["exact_copies"] = np.array(run.spec.exact_copies)
-        stored["groups"] = np.unique(group_digests(run.data, seen))
+        stored["group_keys"] = np.unique(group_digests(run.data, seen))
         save_tensors(run.folder, run.folder.seen, {k: torch.tensor(v) for k, v in stored.items()})
 
 

@@ -64,7 +64,7 @@ def check_groups(seen: Run | Stored, table: ImageTable) -> None:
 
     Another photo of a patient whom the run has seen is no copy, so only its group can show it.
     """
-    if not isinstance(seen, Run) and "groups" not in seen:
+    if not isinstance(seen, Run) and "group_keys" not in seen:
         raise UserError(
             "this run did not store whether its images had a `group`, such as a patient. Put its "
             "data back where it was, or pass --new_groups if it had none, or none of these images'"
@@ -81,7 +81,9 @@ def check_groups(seen: Run | Stored, table: ImageTable) -> None:
 
 def _seen_groups(seen: Run | Stored) -> Indices:
     """Return the digests of the names of the groups that a run has seen."""
-    return group_digests(seen.data, seen.seen_images()) if isinstance(seen, Run) else seen["groups"]
+    if isinstance(seen, Run):
+        return group_digests(seen.data, seen.seen_images())
+    return seen["group_keys"]
 
 
 def copies_and_reasons(

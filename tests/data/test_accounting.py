@@ -222,12 +222,19 @@ def test_merged_cells_are_one_group_and_their_remains_are_refused(folders):
 
 
 @pytest.mark.parametrize(
-    "spellings", [("patient_2", "Patient 2", "patient-2"), ("007", "7", "7.0"), ("0", "00", "000")]
+    "spellings",
+    [
+        ("patient_2", "Patient 2", "patient-2"),
+        ("P007", "p7", "P\N{EN DASH}07"),
+        ("'007", "#7", "7.0"),
+        ("0", "00", "000"),
+        ("O'Hara, J", "O\N{RIGHT SINGLE QUOTATION MARK}Hara J.", "ohara_j"),
+    ],
 )
 def test_the_spellings_of_a_group_stay_in_one_split(spellings, folders):
-    others = ["x_-1", "x_1", "1_12", "11_2", "70", "0.7"]
+    others = ["x_-1", "x_1", "1_12", "11_2", "70", "700", "0.7", "0.07", "#", ",", "राम", "रम"]
     frame = listed(folders).assign(group=np.resize([*spellings, *others], 90))
-    assert read(folders, frame).groups.tolist() == [0, 0, 0, 1, 2, 3, 4, 5, 6] * 10
+    assert read(folders, frame).groups.tolist() == [0, 0, *range(13)] * 6
     frame["split"] = np.where(frame.group == spellings[0], "test", "train")
     with pytest.raises(dg.UserError, match=r"a group is in two splits.* are one group"):
         read(folders, frame)

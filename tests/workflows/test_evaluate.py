@@ -112,7 +112,7 @@ def test_the_run_stores_no_group_name_and_only_small_thumbnails(run):
     file = run / "seen.safetensors"
     shapes = {key: array.shape for key, array in load_file(file).items()}
     assert shapes.pop("exact_copies") == ()
-    assert shapes == {"thumbnails": (24, 16, 16, 3), "digests": (24,), "groups": (12,)}
+    assert shapes == {"thumbnails": (24, 16, 16, 3), "digests": (24,), "group_keys": (12,)}
     assert b"patient" not in file.read_bytes().lower()
 
 

@@ -110,7 +110,7 @@ def _checked_groups(frame: pd.DataFrame) -> pd.Series:
     keys = {name: group_key(name) for name in frame.group.unique()}
     frame = frame.assign(key=frame.group.map(keys).where(named, "\0" + frame.path))
     if "split" in frame:
-        advice = "; names such as P_1 and p 1, or 007 and 7, are one group"
+        advice = "; names such as P_007 and p7 are one group"
         is_divided = _disagree(frame, "key", "split")
         refuse_rows(frame, is_divided, "a group is in two splits", "group", advice)
     return frame.key

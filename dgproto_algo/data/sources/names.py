@@ -12,6 +12,9 @@ from dgproto_algo.text import name_key, plain_name
 UNLABELLED = "-1"
 EMPTY_LABEL = "_unlabeled"  # what we write for an image to which a JSON file gives no label
 _NO_LABEL = ("unlabelled", "unlabeled", "no label")  # FiftyOne's _unlabeled, Datumaro's no_label
+_GROUP_PUNCTUATION = re.compile("[#,'\N{RIGHT SINGLE QUOTATION MARK}\N{EN DASH}]")
+_LEADING_ZEROS = re.compile(r"(?<![\d.])0+(?=\d)")
+_SPACE_UNLESS_BETWEEN_DIGITS = re.compile(r"(?<!\d) | (?!\d)")  # 1_12 is not 11_2
 
 
 def unlabelled_among(labels: Collection[str]) -> list[str]:
@@ -42,11 +45,12 @@ def cell_key(name: str) -> str:
 def group_key(name: str) -> str:
     """Return the key by which two cells are spellings of one group, such as a patient.
 
-    It joins more than :func:`cell_key`, since a group taken for two would leak across splits.
-    A whole number loses its leading zeros, as it does in a spreadsheet.
+    It joins more than :func:`cell_key`, since a group taken for two would leak across splits:
+    ``P_007``, ``p-7`` and ``P#7`` all give ``p7``. Runs store digests of these keys, so a change
+    here needs another name for ``group_keys`` in ``seen.safetensors``.
     """
-    key = name_key(name)
-    return (key.lstrip("0") or "0") if key.isdecimal() else key
+    key = _LEADING_ZEROS.sub("", name_key(_GROUP_PUNCTUATION.sub(" ", name)))
+    return _SPACE_UNLESS_BETWEEN_DIGITS.sub("", key) or name
 
 
 def usual_spellings(counts: Mapping[str, int], key: Callable[[str], str]) -> dict[str, str]:

@@ -10,15 +10,15 @@ from dgproto_algo.store.folder import RunFolder, read_json
 
 
 def with_known_groups(seen: dict[str, NDArray[Any]], folder: RunFolder) -> dict[str, NDArray[Any]]:
-    """Return what a run stored of its images, with empty ``groups`` if it cannot have had any.
+    """Return what a run stored of its images, with empty ``group_keys`` if it can have had none.
 
     ``c768cfd`` stored no groups. Folders have none; a label file or a table may have had some.
     """
-    if "groups" in seen:
+    if "group_keys" in seen:
         return seen
     args = read_json(folder.summary)["args"] if folder.summary.exists() else {}
     if args.get("dataset") in ("Folders", *BENCHMARKS) and not args.get("manifest"):
-        return seen | {"groups": np.zeros(0, np.int64)}
+        return seen | {"group_keys": np.zeros(0, np.int64)}
     return seen
 
 
