@@ -10,7 +10,7 @@ from typing import Any
 from dgproto_algo.caveats import record_caveats_in
 from dgproto_algo.errors import DgprotoError, UserError
 from dgproto_algo.spec.code import code_digests, plugin_digests
-from dgproto_algo.spec.overrides import refuse_misspelt_overrides
+from dgproto_algo.spec.overrides import refuse_failed_overrides
 from dgproto_algo.spec.plugins import load_installed, load_plugins, locate
 
 _INHERITED = "DGPROTO_PLUGINS"
@@ -86,7 +86,7 @@ def claimed() -> bool:
 def record_part(name: str, part: Any, revision: int) -> None:
     """Add the revision and code digests of the algorithm or noise to a marked run's record."""
     if added := getattr(train_args(), "dgproto", None):
-        refuse_misspelt_overrides([part])
+        refuse_failed_overrides([part])
         added["revisions"][name] = [revision]
         added["code"] |= code_digests({name: part})
         added["plugins"] |= plugin_digests([part])

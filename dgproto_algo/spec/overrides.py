@@ -1,4 +1,4 @@
-"""Find a method of a user's algorithm or callback that was meant as an override but is misspelt."""
+"""Find a method of a user's algorithm or callback that was meant as an override but is none."""
 
 import inspect
 from collections.abc import Collection, Iterable
@@ -22,13 +22,14 @@ _NAMES_ELSEWHERE = {
 _SIMILARITY = 0.85  # mask is 0.89 like masks, and predict_proba is 0.7 like predict
 
 
-def refuse_misspelt_overrides(parts: Collection[Any]) -> None:
+def refuse_failed_overrides(parts: Collection[Any]) -> None:
     """Raise ``UserError`` if a user's class has an unused method that looks like an override.
 
     The run would train without it, under the name of the user's class. ``parts`` are the run's
     algorithm, noise function and callbacks.
     """
     for cls in filter(inspect.isclass, parts):
+        _refuse_hidden_mixins(cls)
         ours = _public_methods(base for base in cls.__mro__ if is_built_in(base.__module__))
         users = _public_methods(users_classes(cls))
         for name in sorted(users - ours):
@@ -38,6 +39,20 @@ def refuse_misspelt_overrides(parts: Collection[Any]) -> None:
                     f"{cls.__name__}.{name}() overrides nothing, and no code of the run names it; "
                     f"did you mean {meant}()? If it is a helper, name it _{name}"
                 )
+
+
+def _refuse_hidden_mixins(cls: type) -> None:
+    """Refuse ``class Mine(ERM, Mixin)`` if Python takes a method from ``ERM`` for ``Mixin``'s."""
+    ours = [base for base in cls.__mro__ if is_built_in(base.__module__)]
+    overridden: set[str] = set()
+    for base in users_classes(cls):
+        if not ours or cls.__mro__.index(base) < cls.__mro__.index(ours[-1]):
+            overridden |= _public_methods([base])
+        elif hidden := (_public_methods([base]) & _public_methods(ours)) - overridden:
+            raise UserError(
+                f"{base.__name__}.{min(hidden)}() would never run, since {ours[0].__name__}'s "
+                f"comes first; list {base.__name__} first among the bases of {cls.__name__}"
+            )
 
 
 def _method_meant_by(name: str, methods: set[str]) -> str | None:

@@ -10,7 +10,7 @@ from dgproto_algo.hparams.spec import Hparams, Role
 from dgproto_algo.spec import registry
 from dgproto_algo.spec.code import code_digests, plugin_digests
 from dgproto_algo.spec.flags import FLAGS, RunFlags
-from dgproto_algo.spec.overrides import refuse_misspelt_overrides
+from dgproto_algo.spec.overrides import refuse_failed_overrides
 from dgproto_algo.spec.owners import Declared
 from dgproto_algo.spec.shared import is_vision_language
 from noise_protocols.registry import REGISTERED
@@ -94,7 +94,7 @@ class RunSpec(RunFlags):
         if any(map(is_vision_language, backbones)):
             revisions["backbone"] = [2]  # of how a SigLIP or a CLIP is given its images and texts
         parts = self.parts(algorithm)
-        refuse_misspelt_overrides(parts.values())
+        refuse_failed_overrides(parts.values())
         for callback in self.callbacks():
             revisions |= callback.revisions()
             if callback.role() == Role.OUTPUT:

@@ -1,10 +1,10 @@
-"""A misspelt override is refused before training, and a helper of a similar name is not."""
+"""A misspelt or hidden override is refused before training, and a helper is not."""
 
 import pytest
 
 import dgproto_algo as dg
 from dgproto_algo.cli.main import main
-from dgproto_algo.spec.overrides import refuse_misspelt_overrides
+from dgproto_algo.spec.overrides import refuse_failed_overrides
 from tests.support import plugin, train_flags
 
 
@@ -28,7 +28,7 @@ def subclass(base, *names):
 )
 def test_a_misspelt_override_is_refused_with_the_name_that_was_meant(base, name, meant):
     with pytest.raises(dg.UserError, match=rf"Mine\.{name}\(\) .* did you mean {meant}\(\)"):
-        refuse_misspelt_overrides([subclass(base, name)])
+        refuse_failed_overrides([subclass(base, name)])
 
 
 @pytest.mark.parametrize(
@@ -41,9 +41,9 @@ def test_a_misspelt_override_is_refused_with_the_name_that_was_meant(base, name,
     ids=["private", "beside the override", "another name"],
 )
 def test_only_the_slip_is_refused_among_other_unused_methods(names, with_slip):
-    refuse_misspelt_overrides([subclass(dg.ProtoCollab, *names)])
+    refuse_failed_overrides([subclass(dg.ProtoCollab, *names)])
     with pytest.raises(dg.UserError, match=rf"Mine\.{with_slip}\("):
-        refuse_misspelt_overrides([subclass(dg.ProtoCollab, *names, with_slip)])
+        refuse_failed_overrides([subclass(dg.ProtoCollab, *names, with_slip)])
 
 
 def test_a_method_that_a_callback_calls_is_a_helper():
@@ -52,9 +52,9 @@ def test_a_method_that_a_callback_calls_is_a_helper():
             self.model.mask()
 
     algorithm = subclass(dg.ProtoCollab, "mask")
-    refuse_misspelt_overrides([algorithm, Caller])
+    refuse_failed_overrides([algorithm, Caller])
     with pytest.raises(dg.UserError, match="no code of the run names it"):
-        refuse_misspelt_overrides([algorithm])
+        refuse_failed_overrides([algorithm])
 
 
 def test_neither_a_local_variable_nor_a_call_of_super_makes_a_method_a_helper():
@@ -67,7 +67,18 @@ def test_neither_a_local_variable_nor_a_call_of_super_makes_a_method_a_helper():
             return logits[mask].sum()
 
     with pytest.raises(dg.UserError, match="did you mean masks"):
-        refuse_misspelt_overrides([Mine])
+        refuse_failed_overrides([Mine])
+
+
+@pytest.mark.parametrize(
+    ("base", "name"), [(dg.ERM, "objective"), (dg.ProtoCollab, "masks"), (dg.Callback, "in_step")]
+)
+def test_a_mixin_is_refused_only_where_our_method_hides_its_own(base, name):
+    mixin, helpers = (type("Mixin", (), {key: lambda self: None}) for key in (name, "describe"))
+    refuse_failed_overrides([type("Mine", (mixin, base, helpers), {})])
+    refuse_failed_overrides([type("Mine", (base, mixin), {name: vars(mixin)[name]})])
+    with pytest.raises(dg.UserError, match=rf"Mixin\.{name}\(\) would never run.* Mixin first"):
+        refuse_failed_overrides([type("Mine", (base, mixin), {})])
 
 
 def test_the_command_refuses_a_misspelt_override_and_writes_no_run(tmp_path, capsys):
