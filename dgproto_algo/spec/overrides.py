@@ -25,11 +25,12 @@ _SIMILARITY = 0.85  # mask is 0.89 like masks, and predict_proba is 0.7 like pre
 def refuse_failed_overrides(parts: Collection[Any]) -> None:
     """Raise ``UserError`` if a user's class has an unused method that looks like an override.
 
-    The run would train without it, under the name of the user's class. ``parts`` are the run's
-    algorithm, noise function and callbacks.
+    The method is misspelt, or hidden by one of ours, and the run would train without it under the
+    name of the user's class. ``parts`` are the run's algorithm, noise function and callbacks.
     """
     for cls in filter(inspect.isclass, parts):
-        _refuse_hidden_mixins(cls)
+        for mixin in users_classes(cls):
+            _refuse_hidden_methods(cls, mixin)
         ours = _public_methods(base for base in cls.__mro__ if is_built_in(base.__module__))
         users = _public_methods(users_classes(cls))
         for name in sorted(users - ours):
@@ -41,18 +42,34 @@ def refuse_failed_overrides(parts: Collection[Any]) -> None:
                 )
 
 
-def _refuse_hidden_mixins(cls: type) -> None:
-    """Refuse ``class Mine(ERM, Mixin)`` if Python takes a method from ``ERM`` for ``Mixin``'s."""
-    ours = [base for base in cls.__mro__ if is_built_in(base.__module__)]
-    overridden: set[str] = set()
-    for base in users_classes(cls):
-        if not ours or cls.__mro__.index(base) < cls.__mro__.index(ours[-1]):
-            overridden |= _public_methods([base])
-        elif hidden := (_public_methods([base]) & _public_methods(ours)) - overridden:
-            raise UserError(
-                f"{base.__name__}.{min(hidden)}() would never run, since {ours[0].__name__}'s "
-                f"comes first; list {base.__name__} first among the bases of {cls.__name__}"
-            )
+def _refuse_hidden_methods(cls: type, mixin: type) -> None:
+    """Refuse ``class Mine(ERM, Mixin)`` if a call of a method ends in ERM, and never reaches Mixin.
+
+    A method that a user's own class replaces is no mistake, nor is an abstract one.
+    """
+    earlier = cls.__mro__[: cls.__mro__.index(mixin)]
+    for name in sorted(_public_methods([mixin])):
+        is_abstract = getattr(vars(mixin)[name], "__isabstractmethod__", False)
+        if is_abstract or "NotImplementedError" in _names_in(mixin, name):
+            continue
+        for base in (base for base in earlier if name in vars(base)):
+            used = _names_in(base, name)
+            if "super" in used and mixin.__name__ not in used:
+                continue  # the call goes on to the next base
+            if is_built_in(base.__module__):
+                raise UserError(
+                    f"{mixin.__name__}.{name}() would never run, since {base.__name__}'s comes "
+                    f"first; list {mixin.__name__} first among the bases of {cls.__name__}"
+                )
+            break
+
+
+def _names_in(cls: type, method: str) -> tuple[str, ...]:
+    """Return the names of the attributes and outer variables that a method of the class uses."""
+    function = inspect.unwrap(vars(cls)[method])
+    if not inspect.isfunction(function):
+        return ()
+    return function.__code__.co_names + function.__code__.co_freevars
 
 
 def _method_meant_by(name: str, methods: set[str]) -> str | None:

@@ -1,5 +1,7 @@
 """A misspelt or hidden override is refused before training, and a helper is not."""
 
+import abc
+
 import pytest
 
 import dgproto_algo as dg
@@ -79,6 +81,38 @@ def test_a_mixin_is_refused_only_where_our_method_hides_its_own(base, name):
     refuse_failed_overrides([type("Mine", (base, mixin), {name: vars(mixin)[name]})])
     with pytest.raises(dg.UserError, match=rf"Mixin\.{name}\(\) would never run.* Mixin first"):
         refuse_failed_overrides([type("Mine", (base, mixin), {})])
+
+
+@pytest.mark.parametrize("parent", [object, dg.Algorithm, dg.ERM])
+def test_a_mixin_is_hidden_whatever_its_parent_and_behind_a_call_of_super(parent):
+    class Smooth(parent):
+        def objective(self, batch): ...
+
+    class Extended(dg.ProtoCollab, Smooth):
+        def objective(self, batch):
+            return super().objective(batch)
+
+    class Both(dg.ProtoCollab, Smooth):
+        def objective(self, batch):
+            return super().objective(batch) | Smooth.objective(self, batch)
+
+    refuse_failed_overrides([Both])
+    for cls in (Extended, type("Mine", (dg.ProtoCollab, Smooth), {})):
+        with pytest.raises(dg.UserError, match=r"Smooth\.objective\(\) would never run"):
+            refuse_failed_overrides([cls])
+
+
+def test_a_mixin_may_come_last_to_say_what_it_needs_but_not_to_override():
+    class Needs(abc.ABC):
+        @abc.abstractmethod
+        def predict(self, x): ...
+
+        def objective(self, batch):
+            raise NotImplementedError
+
+    refuse_failed_overrides([type("Mine", (dg.ERM, Needs), {})])
+    with pytest.raises(dg.UserError, match=r"Mine\.build\(\) would never run"):
+        refuse_failed_overrides([type("Outer", (dg.ERM, subclass(Needs, "build")), {})])
 
 
 def test_the_command_refuses_a_misspelt_override_and_writes_no_run(tmp_path, capsys):
