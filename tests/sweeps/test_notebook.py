@@ -36,6 +36,7 @@ def test_the_notebook_goes_on_after_its_time_limit_and_shows_the_papers_row(
     }
     exec(settings, names := {})
     assert ours.keys() <= names.keys()
+    assert names["RUNS"].startswith(names["SOURCE"] + "/")  # on Colab, only the clone's place lasts
     names |= ours
     for cell in (install, download, launch, table):
         exec(cell, names)
