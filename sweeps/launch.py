@@ -49,6 +49,8 @@ def dry_run_summary(plan: Plan, redo_patterns: Sequence[str] | None = None) -> s
     if replacing:
         text += f" ({len(replacing)} of them again)"
     if todo:
+        saves = bytes_text(max(map(preflight.save_bytes, todo)))
+        text += f", each with up to {saves} of saves until it ends"
         text += f", in about {bytes_text(sum(map(preflight.run_bytes, todo)))} of run folders"
     if cache := preflight.image_bytes(todo):
         text += f" and {bytes_text(cache)} of image cache"

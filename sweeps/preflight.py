@@ -12,6 +12,7 @@ from dgproto_algo.machine import bytes_text, free_bytes
 from dgproto_algo.spec import identity
 from dgproto_algo.spec.catalog import DATASETS
 from dgproto_algo.spec.code import ignoring_state
+from dgproto_algo.store.folder import DamagedError
 from dgproto_algo.text import counted
 from dgproto_algo.workflows.resolve import algorithm_of
 from sweeps.plan import Job
@@ -29,11 +30,24 @@ def run_bytes(job: Job) -> float:
     """Return the estimated bytes of the job's folder once finished, mostly its saved weights."""
     hparams = job.spec.hparams
     copies = 0 if job.spec.skip_model_save else 2 + hparams["swad"] + hparams["eoa"]
+    return copies * _weights_bytes(job) + _OTHER_FILES_BYTES
+
+
+def save_bytes(job: Job) -> float:
+    """Return the most that the job's two saves for resuming take. They go when it finishes."""
+    hparams = job.spec.hparams
+    copies = 4 + 6 * hparams["swad"] + 3 * hparams["eoa"] + hparams["clean_labels"]
+    return 2 * copies * _weights_bytes(job)
+
+
+def _weights_bytes(job: Job) -> float:
+    """Return the estimated bytes of one stored copy of the job's weights."""
+    hparams = job.spec.hparams
     networks = 2 if job.spec.algorithm == "MIRO" else 1
     size = _WEIGHT_BYTES.get(hparams["backbone"].partition(".")[0], _RESNET50_BYTES)
     if hparams["freeze_until"] == "all" and hparams["pretrained"] and not hparams["weights"]:
         size = min(size, _BYTES_WITHOUT_BACKBONE)  # frozen weights from the hub are not stored
-    return copies * networks * size + _OTHER_FILES_BYTES
+    return networks * size
 
 
 def image_bytes(jobs: Sequence[Job]) -> float:
@@ -111,6 +125,8 @@ def check_jobs(jobs: Sequence[Job]) -> None:
                 built.add(network_key)
         except UserError as error:
             advice = "; or replace it with --redo" if isinstance(error, DifferentRunError) else ""
+            if isinstance(error, DamagedError) and job.folder.done.exists():
+                advice = f"; copy it again, or train anew with --redo {job.name}"
             raise UserError(f"{job.name}: {error}{advice}") from error
     for revisions, names in outdated.items():
         if revisions:

@@ -194,7 +194,7 @@ def read_json(path: Path) -> Record:
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
     except ValueError as error:
-        raise UserError(f"{path} is damaged: {error}") from error
+        raise DamagedError(f"{path} is damaged: {error}") from error
     return check_format(document if isinstance(document, dict) else {}, path)
 
 

@@ -15,7 +15,7 @@ from dgproto_algo.caveats import Caveat, from_records
 from dgproto_algo.errors import UserError
 from dgproto_algo.spec.run import RunSpec, merged_revisions
 from dgproto_algo.store import migrate
-from dgproto_algo.store.folder import FORMAT, Record, RunFolder, read_json
+from dgproto_algo.store.folder import FORMAT, DamagedError, Record, RunFolder, read_json
 from dgproto_algo.store.metrics import METRIC_PREFIXES, Outputs, metrics_of
 
 
@@ -36,6 +36,8 @@ class RunRecord:
     @classmethod
     def read(cls, folder: RunFolder) -> Self:
         """Read and migrate the folder's summary. Raise ``UserError`` if the run is not finished."""
+        if folder.done.exists() and folder.settings.exists() and not folder.summary.exists():
+            raise DamagedError(f"{folder.summary} is missing")
         if not (folder.done.exists() and folder.summary.exists()):
             raise UserError(f"{folder.path} is not a finished run of dgproto train")
         return cls(folder, migrate.current(read_json(folder.summary)))

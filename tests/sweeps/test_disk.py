@@ -43,6 +43,7 @@ def test_a_dry_run_counts_jobs_by_method_and_both_image_caches(more, ending, tmp
     *_, first, second, total = output.splitlines()
     assert (first, second) == ("ERM: 12 jobs", "ProtoCollab: 24 jobs")
     assert total.startswith("36 jobs; 36 to run") and total.endswith(ending)
+    assert "each with up to 2.0 GB of saves" in total  # two of ten ResNet-50s, with SWAD
     assert not errors and list(tmp_path.iterdir()) == [grid]
 
 

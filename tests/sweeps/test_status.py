@@ -169,3 +169,14 @@ def test_a_job_whose_folder_holds_a_different_run_is_told_of_redo(launch, capsys
     settings.write_text(json.dumps(json.loads(settings.read_text()) | {"fingerprint": "other"}))
     assert main(["launch", "--output_dir", "out", "grid.json"]) == 2
     assert "or replace it with --redo" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda file: file.write_text('{"form')])
+def test_a_half_synced_finished_job_is_told_of_redo_which_mends_it(damage, launch, capsys):
+    launch(only="env0")
+    (summary,) = Path("out").glob("*env0*/summary.json")
+    damage(summary)
+    assert main(["launch", "--output_dir", "out", "grid.json"]) == 2
+    assert f"train anew with --redo {summary.parent.name}" in capsys.readouterr().err
+    launch("--redo", summary.parent.name, only="env0")
+    assert "selections" in json.loads(summary.read_text())
