@@ -41,5 +41,4 @@ def test_they_are_the_runs_of_the_grids_beside_them(file, monkeypatch):
     plans = [plan.make_plan(blocks, flags, overrides) for flags in sources]
     found, jobs = [line["name"] for line in lines], {name for p in plans for name in p.jobs}
     assert len(found) == len(set(found))
-    under_way = {job for job in jobs if grid == "pacs_finetune" and "-GCE-" in job}
-    assert jobs - under_way <= set(found) <= jobs
+    assert set(found) == jobs
