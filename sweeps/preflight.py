@@ -34,7 +34,7 @@ def run_bytes(job: Job) -> float:
 
 
 def save_bytes(job: Job) -> float:
-    """Return the most that the job's two saves for resuming take. They go when it finishes."""
+    """Return the estimated bytes of an unfinished job's two saves for resuming, at their peak."""
     hparams = job.spec.hparams
     copies = 4 + 6 * hparams["swad"] + 3 * hparams["eoa"] + hparams["clean_labels"]
     return 2 * copies * _weights_bytes(job)

@@ -43,7 +43,7 @@ def refuse_failed_overrides(parts: Collection[Any]) -> None:
 
 
 def _refuse_hidden_methods(cls: type, mixin: type) -> None:
-    """Refuse ``class Mine(ERM, Mixin)`` if a call of a method ends in ERM, and never reaches Mixin.
+    """Refuse the class if one of our methods hides the mixin's, as in ``Mine(ERM, Mixin)``.
 
     A method that a user's own class replaces is no mistake, nor is an abstract one.
     """
